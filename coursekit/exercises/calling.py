@@ -11,7 +11,6 @@ import numpy as np
 from coursekit import collectives, fabric, runtime
 from coursekit.exercises.exercise import Answer
 from coursekit.exercises.verdicts import Mistake, Unsolved, missing_wait
-from coursekit.runtime.errors import CannotStart
 
 # Seconds. A right answer takes well under one, but a busy machine or NCCL's first call may take many.
 DEADLINE = 30
@@ -74,7 +73,7 @@ def _run(harness: Answer, args: tuple[Any, ...], **where: Any) -> runtime.Result
             name, _, feedback = error.error_message.partition(": ")
             raise Mistake(name, f"On rank {error.rank}: {feedback}") from None
         raise _named(error.error_type, error.error_message, str(error)) from None
-    except (runtime.NoAccess, CannotStart):
+    except runtime.MachineError:
         raise  # no fault of the learner's
     except runtime.RunError as error:
         advice = "A rank stopped dead. The usual cause is tensors whose size or type differs between ranks."

@@ -17,7 +17,8 @@ from coursekit.publishing.source import Block, Box, Code, Text
 
 MEASURED_TAG = "measured"
 _COLLAPSING_TAGS = ("hide-input", "hide-cell", "remove-input", "remove-cell")
-_TAGS = (*_COLLAPSING_TAGS, "hide-output", "remove-output", "scroll-output", "raises-exception", MEASURED_TAG)
+_OUTPUT_TAGS = ("hide-output", "remove-output", "scroll-output")
+_TAGS = (*_COLLAPSING_TAGS, *_OUTPUT_TAGS, "raises-exception", MEASURED_TAG, "headline")
 _LINE_LENGTH = 120  # ruff's
 
 

@@ -16,7 +16,8 @@ chapter 2, and `schedules` runs the algorithms of chapters 3 and 9.
 
 from coursekit.runtime.detection import machine
 from coursekit.runtime.emulation.timeline import Timeline
-from coursekit.runtime.errors import NoAccess, RankError, RanksStuck, RunError
+from coursekit.runtime.errors import MachineError, NoAccess, RankError, RanksStuck, RunError
+from coursekit.runtime.experiments import experiment
 from coursekit.runtime.pool import shutdown
 from coursekit.runtime.rank import device, half_dtype, synchronize, time_op
 from coursekit.runtime.results import Results
@@ -27,6 +28,7 @@ from coursekit.runtime.sweeping import sweep
 
 __all__ = [
     "Machine",
+    "MachineError",
     "NoAccess",
     "RankError",
     "RanksStuck",
@@ -34,6 +36,7 @@ __all__ = [
     "RunError",
     "Timeline",
     "device",
+    "experiment",
     "half_dtype",
     "machine",
     "run",

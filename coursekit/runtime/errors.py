@@ -20,12 +20,12 @@ class RunError(RuntimeError):
         return f"\x1b[31m{type(self).__name__}\x1b[39m: {self}".splitlines()
 
 
-class NoAccess(RunError):
-    """A turn or a Slurm job could not be had, or was taken away. That says nothing about the ranks' code."""
+class MachineError(RunError):
+    """The ranks could not start, or NCCL, a GPU or the system failed under them. That says nothing about their code."""
 
 
-class CannotStart(RunError):
-    """This machine cannot start the ranks as asked. That too says nothing about their code."""
+class NoAccess(MachineError):
+    """A turn or a Slurm job could not be had, or was taken away."""
 
 
 class RankError(RunError):

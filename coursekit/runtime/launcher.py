@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from coursekit.materials import how_to_install
-from coursekit.runtime.errors import CannotStart, RunError
+from coursekit.runtime.errors import MachineError, RunError
 from coursekit.runtime.messages import receive, send
 from coursekit.runtime.plans import Plan
 
@@ -31,7 +31,7 @@ def missing_packages() -> list[str]:
 
 def require_support() -> None:
     if not hasattr(os, "fork"):
-        raise CannotStart("ranks need Linux or macOS. On Windows, run the course inside WSL2.")
+        raise MachineError("ranks need Linux or macOS. On Windows, run the course inside WSL2.")
     for name in missing_packages():
         raise ModuleNotFoundError(f"ranks need {name}. {how_to_install('ranks')}", name=name)
 
@@ -100,7 +100,7 @@ class Launcher:
             answer = receive(self._control)
         if isinstance(answer, OSError):
             ours.close()
-            raise CannotStart(f"could not start rank {rank}: {answer}. Try fewer ranks.", rank=rank)
+            raise MachineError(f"could not start rank {rank}: {answer}. Try fewer ranks.", rank=rank)
         return ours
 
     def ask_for_stacks(self, folder: Path) -> None:

@@ -7,7 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from coursekit.errors import InputError, whole_number
 from coursekit.provenance import Origin
-from coursekit.runtime.errors import CannotStart
+from coursekit.runtime.errors import MachineError
+from coursekit.runtime.experiments import say_skipped
 from coursekit.runtime.hardware import Gpu, TorchFacts
 from coursekit.runtime.plans import spread
 from coursekit.units import GiB, MiB, format_size
@@ -71,6 +72,12 @@ class Machine:
         """`gpu` where the ranks run on GPUs, and otherwise `cpu`."""
         return gpu if self.on_gpu else cpu
 
+    def has_ranks(self, needed: int) -> bool:
+        """Whether there are that many ranks, saying so if not. It guards an experiment that needs them."""
+        if self.ranks < needed:
+            say_skipped(f"this experiment needs {needed} ranks, and this machine has {self.ranks}.")
+        return self.ranks >= needed
+
     def sizes(self, factor: int = 4) -> list[int]:
         """Buffer sizes in bytes, each about `factor` times the one before, from a few hundred up to `max_size`."""
         factor = whole_number(factor, "factor", least=2)
@@ -122,7 +129,7 @@ def choose(
     else:
         obstacle = _too_few(ranks, len(gpus)) if ranks > len(gpus) else ""
     if obstacle and wishes.backend == "nccl":
-        raise CannotStart(f"COURSEKIT_BACKEND is nccl, but {obstacle}. `coursekit doctor` says more.")
+        raise MachineError(f"COURSEKIT_BACKEND is nccl, but {obstacle}. `coursekit doctor` says more.")
     if obstacle:
         ranks = wishes.ranks or (min(4, max(2, cores)) if nodes == 1 else min(MOST_RANKS, 2 * nodes))
         return Machine(

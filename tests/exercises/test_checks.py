@@ -8,7 +8,7 @@ import pytest
 from lab_answers import LABS, cells, lab_number, solution, stub
 
 from coursekit import exercises, runtime
-from coursekit.runtime.errors import CannotStart
+from coursekit.runtime.errors import MachineError
 
 IDS = list(cells(LABS))
 ANSWERS = [run_path(str(path)) for path in sorted(Path(__file__).parent.glob("wrong_answers/lab*.py"))]
@@ -59,6 +59,6 @@ def test_every_exercise_has_wrong_answers_here():
 
 
 def test_a_machine_that_cannot_start_ranks_is_not_the_learners_mistake(monkeypatch):
-    monkeypatch.setattr(runtime, "run", Mock(side_effect=CannotStart("no more processes")))
+    monkeypatch.setattr(runtime, "run", Mock(side_effect=MachineError("no more processes")))
     with pytest.raises(runtime.RunError, match="no more processes"):
         judge("3.2", solution("3.2"))
