@@ -1,5 +1,6 @@
 """A small course that uses every part of the source syntax."""
 
+import json
 import os
 import shutil
 import subprocess
@@ -90,10 +91,15 @@ figures.Explorer(
 )
 ```
 
+```{code-cell} ipython3
+:tags: [remove-cell]
+doubled = 2 * gpus
+```
+
 **Problem 2.1 (recall).** How many?
 
 ::::{answer}
-It is $2N = {eval}`2 * gpus`$, **exactly**.
+It is $2N = {eval}`doubled`$, **exactly**.
 
 :::{note}
 | GPUs | twice |
@@ -150,6 +156,16 @@ The secret reason is that three doubled makes {eval}`double(3)`.
 :::
 """
 
+TABLES = """# Tables
+
+```{code-cell} ipython3
+:tags: [remove-cell]
+from coursekit import units
+```
+
+A kibibyte is {eval}`units.KiB` bytes.
+"""
+
 FILES = {
     "_toc.yml": (
         "format: jb-book\nroot: book/index\nchapters:\n- file: book/02-sample\n- file: labs/02-sample\n"
@@ -158,7 +174,7 @@ FILES = {
     "book/index.md": "# Sample course\n\nStart with [the chapter](02-sample.ipynb).\n",
     "book/manual/notes.md": "# Notes\n\nA page of the manual.\n",
     "book/source/02-sample.md": CHAPTER,
-    "book/source/tables.md": "# Tables\n\nA kibibyte is {eval}`2**10` bytes.\n",
+    "book/source/tables.md": TABLES,
     "labs/source/02-sample.md": LAB,
 }
 
@@ -170,6 +186,12 @@ def write_files(root, files):
     return root
 
 
+def notebook(text):
+    """The least that passes for a notebook."""
+    cell = {"cell_type": "markdown", "id": "title", "metadata": {}, "source": text}
+    return json.dumps({"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
+
+
 def write_course(root):
     write_files(root, FILES)
     shutil.copy(Path(__file__).parents[1] / "_config.yml", root)
@@ -177,9 +199,9 @@ def write_course(root):
 
 
 @contextmanager
-def serving(root, **environment):
+def serving(root, python=sys.executable, **environment):
     """Run `serve` in `root`. Gives its process, the site's address and JupyterLab's."""
-    command = [sys.executable, "-m", "coursekit.publishing", "serve", "--no-browser"]
+    command = [python, "-m", "coursekit.publishing", "serve", "--no-browser"]
     with subprocess.Popen(command, cwd=root, env=os.environ | environment, stdout=subprocess.PIPE, text=True) as server:
         try:
             yield server, *(server.stdout.readline().split()[-1] for _ in range(2))

@@ -1,7 +1,6 @@
 """Each student's copy of a lab."""
 
 import copy
-import json
 import re
 from pathlib import Path
 
@@ -13,6 +12,7 @@ from coursekit.classroom.own_exercises import with_own_exercises, without_hidden
 from coursekit.classroom.roster import Student, merged, read_roster
 from coursekit.classroom.supervisor import Limits, Supervisor
 from coursekit.errors import InputError
+from coursekit.publishing.learner_notebook import as_file
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name, printable
 
@@ -39,7 +39,7 @@ def assign(lab: int, roster: str, class_folder: Path, own_exercises: str | None 
         for student in folder.students(lab):
             paths.append(folder.of_lab("handouts", lab) / f"{as_set.stem}-{student.key}.ipynb")
             handout = copy_for(as_set.master, student, folder.seed(student, lab))
-            write_whole(paths[-1], json.dumps(handout, indent=1, ensure_ascii=False) + "\n")
+            write_whole(paths[-1], as_file(handout))
         return paths
 
 

@@ -13,7 +13,7 @@ import tomlkit
 from coursekit.classroom.folder import FORMAT_VERSION, ClassFolder, lab_name, refuse_newer
 from coursekit.errors import InputError
 from coursekit.materials import course_folder
-from coursekit.publishing.recording import NUMBERS_TAG
+from coursekit.publishing.learner_notebook import learner_notebook
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name, printable, read_text
 
@@ -83,11 +83,7 @@ def lab_number(text: str) -> int:
 
 def stock_master(lab: int) -> Notebook:
     path = _stock_path(lab)
-    master, solved = _read_notebook(path), stock_solutions(lab).values()
-    master["cells"] = [cell for cell in master["cells"] if NUMBERS_TAG not in cell["metadata"].get("tags", [])]
-    for cell in master["cells"]:
-        if cell["cell_type"] == "code":
-            cell.update(outputs=[], execution_count=None)
+    master, solved = learner_notebook(path), stock_solutions(lab).values()
     answers = {exercise_id(cell): cell["source"] for cell in solved if role(cell) == "written"}
     master["metadata"]["coursekit"] = {"version": FORMAT_VERSION, "lab": lab, "stem": path.stem, "answers": answers}
     return master

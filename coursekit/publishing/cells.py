@@ -1,10 +1,12 @@
 """From a source's blocks to a notebook's cells."""
 
+import ast
 import hashlib
 import re
+import symtable
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from coursekit.errors import unknown_name
@@ -12,14 +14,13 @@ from coursekit.publishing.fields import Field
 from coursekit.publishing.grading import check_exercises, code_lines, grading_metadata
 from coursekit.publishing.layout import SourceError, Target
 from coursekit.publishing.prose import Renderer
-from coursekit.publishing.recording import NUMBERS_TAG
 from coursekit.publishing.source import Block, Box, Code, Text
 
 MEASURED_TAG = "measured"
+WAITING_FIGURE = " *The cell above draws this figure once the exercises that it uses are solved.*"
 _COLLAPSING_TAGS = ("hide-input", "hide-cell", "remove-input", "remove-cell")
 _OUTPUT_TAGS = ("hide-output", "remove-output", "scroll-output")
 _TAGS = (*_COLLAPSING_TAGS, *_OUTPUT_TAGS, "raises-exception", MEASURED_TAG, "headline")
-_LINE_LENGTH = 120  # ruff's
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Cell:
     lines: Sequence[int] = ()  # for code: each line's number in the source file
     alt: str = ""
     captioned: bool = False
+    records: bool = False  # the numbers of the prose above it
+    hidden: bool = False  # it serves only the prose, so no reader gets it
 
 
 def lay_out(blocks: Sequence[Block], target: Target, value: Callable[[Field], str]) -> list[Cell]:
@@ -46,7 +49,12 @@ def lay_out(blocks: Sequence[Block], target: Target, value: Callable[[Field], st
     writer.end_stretch()
     if not writer.cells or writer.cells[0].kind != "markdown" or not writer.cells[0].source.startswith("# "):
         raise SourceError(blocks[0].line if blocks else 1, "a source starts with its title, as in `# Title`.")
-    return writer.cells
+    cells = writer.cells
+    for index in reversed(range(len(cells))):
+        if "remove-cell" in cells[index].metadata.get("tags", []):
+            later = [cell.source for cell in cells[index + 1 :] if cell.kind == "code" and not cell.hidden]
+            cells[index] = replace(cells[index], hidden=not _is_needed(cells[index].source, later))
+    return cells
 
 
 def cell_ids(cells: Sequence[Cell]) -> list[str]:
@@ -54,10 +62,14 @@ def cell_ids(cells: Sequence[Cell]) -> list[str]:
     seen: Counter[str] = Counter()
     ids = []
     for cell in cells:
-        name = cell.metadata.get("nbgrader", {}).get("grade_id") or hashlib.sha256(cell.source.encode()).hexdigest()[:8]
+        name = cell.metadata.get("nbgrader", {}).get("grade_id") or plain_id(cell.source)
         seen[name] += 1
         ids.append(name if seen[name] == 1 else f"{name}-{seen[name]}")
     return ids
+
+
+def plain_id(source: str) -> str:
+    return hashlib.sha256(source.encode()).hexdigest()[:8]
 
 
 class _Writer:
@@ -83,7 +95,7 @@ class _Writer:
         self.cells.append(Cell("markdown", text, grading_metadata(box)))
 
     def code(self, block: Code) -> None:
-        self.end_stretch(before_exercise="exercise" in block.options)
+        self.end_stretch()
         lines = code_lines(block, stubbed=self._target.kind == "learner")
         metadata = _tag_metadata(_tags(block)) | grading_metadata(block)
         caption = self._renderer.text(block.options["caption"]) if "caption" in block.options else ""
@@ -94,24 +106,15 @@ class _Writer:
             self._figures += 1
             self.cells.append(Cell("markdown", f"**Figure {self._target.figure_prefix}{self._figures}.** {caption}"))
 
-    def end_stretch(self, *, before_exercise: bool = False) -> None:
+    def end_stretch(self) -> None:
         """One hidden cell serves all the prose between two code cells, since no variable changes on the way."""
         self._end_prose()
         if not self._fields:
             return
-        calls = [f"    {each.code}," for each in self._fields]
-        calls = [call + "  # noqa: E501" if len(call) > _LINE_LENGTH else call for call in calls]
-        # JupyterLab shows a trace of the hidden cell, which should not part an exercise's heading from its stub.
-        early = before_exercise and self.cells[-1].kind == "markdown" and self.cells[-1].source.startswith("##")
-        opening = [
-            f"# This cell computes the numbers in the text {'around it' if early else 'above'}.",
-            "from coursekit.publishing import record_numbers",
-            "",
-            "record_numbers(",
-        ]
+        opening = ["from coursekit.publishing import record_numbers", "record_numbers("]
+        source = "\n".join([*opening, *(f"    {each.code}," for each in self._fields), ")"])
         lines = [self._fields[0].line] * len(opening) + [each.line for each in self._fields]
-        recorder = Cell("code", "\n".join([*opening, *calls, ")"]), _tag_metadata([NUMBERS_TAG, "remove-cell"]), lines)
-        self.cells.insert(len(self.cells) - early, recorder)
+        self.cells.append(Cell("code", source, lines=lines, records=True, hidden=True))
         self._fields = []
 
     def _end_prose(self) -> None:
@@ -122,6 +125,21 @@ class _Writer:
     def _record(self, found: Field) -> str:
         self._fields.append(found)
         return self._value(found)
+
+
+def _is_needed(code: str, later: list[str]) -> bool:
+    """Whether later cells may depend on `code`: they use a name that it makes, or it does more than make names."""
+    only_names = ast.Assign | ast.FunctionDef | ast.Import | ast.ImportFrom | ast.Assert
+    if later and not all(isinstance(statement, only_names) for statement in ast.parse(code).body):
+        return True
+    symbols = symtable.symtable(code, "cell", "exec").get_symbols()
+    made = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
+    return any(made & _globals_used(symtable.symtable(source, "cell", "exec")) for source in later)
+
+
+def _globals_used(table: symtable.SymbolTable) -> set[str]:
+    used = {symbol.get_name() for symbol in table.get_symbols() if symbol.is_global() and symbol.is_referenced()}
+    return used.union(*map(_globals_used, table.get_children()))
 
 
 def _tags(block: Code) -> list[str]:

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urljoin
 
-import nbformat
 from docutils import nodes
+from nbformat.v4 import new_code_cell
 from sphinx.application import Sphinx
 
+from coursekit.publishing.learner_notebook import as_file, learner_notebook
 from coursekit.publishing.repository import Repository, read_repository
 
 BRANCH = FOLDER = "colab"
@@ -32,7 +33,7 @@ def _offer_colab(app: Sphinx, doctree: nodes.document, docname: str) -> None:
         return
     copy = Path(app.outdir, FOLDER, lab.name)
     copy.parent.mkdir(parents=True, exist_ok=True)
-    nbformat.write(_colab_copy(lab, repository), copy)
+    copy.write_bytes(as_file(_colab_copy(lab, repository)))
 
     address = f"https://colab.research.google.com/github/{repository.owner}/{repository.name}/blob/{BRANCH}/{lab.name}"
     # Words, since Colab's badge is a picture on another host.
@@ -41,16 +42,13 @@ def _offer_colab(app: Sphinx, doctree: nodes.document, docname: str) -> None:
     title.parent.insert(title.parent.index(title) + 1, button)
 
 
-def _colab_copy(lab: Path, repository: Repository) -> nbformat.NotebookNode:
-    notebook: nbformat.NotebookNode = nbformat.read(lab, as_version=4)
-    folder = f"{repository.site}labs/"
-    for cell in notebook.cells:
-        if cell.cell_type == "markdown":
-            cell.source = _LINK_TO_A_PAGE.sub(lambda link: urljoin(folder, f"{link[1]}.html"), cell.source)
-        elif cell.cell_type == "code":
-            cell.outputs, cell.execution_count = [], None
+def _colab_copy(lab: Path, repository: Repository) -> dict[str, Any]:
+    notebook, folder = learner_notebook(lab), f"{repository.site}labs/"
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "markdown":
+            cell["source"] = _LINK_TO_A_PAGE.sub(lambda link: urljoin(folder, f"{link[1]}.html"), cell["source"])
     # Not the `labs` extra: Colab brings its own kernel and widgets, and breaks when pip replaces them.
     install = f'%pip install --quiet "coursekit[ranks] @ git+{repository.address}"'
     source = f"# Run this first. It installs the course on Colab's machine.\n{install}"
-    notebook.cells.insert(0, nbformat.v4.new_code_cell(source, id="install"))
+    notebook["cells"].insert(0, new_code_cell(source, id="install"))
     return notebook

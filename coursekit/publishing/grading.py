@@ -11,7 +11,7 @@ from coursekit.publishing.source import Block, Box, Code, Text
 _BEGIN, _END = "### BEGIN SOLUTION", "### END SOLUTION"
 # Loose on purpose: a misspelt marker must be an error, or it would publish the solution.
 _LIKE_A_MARKER = re.compile(r"#\s*(BEGIN|END|START)[\s_-]*SOL", re.IGNORECASE)
-_STUB = ("# Your code here", "raise NotImplementedError")
+STUB = ("# Your code here", "raise NotImplementedError")
 _ID = re.compile(r"[A-Za-z0-9]+(\.[A-Za-z0-9]+)*")
 
 
@@ -95,7 +95,7 @@ def code_lines(cell: Code, *, stubbed: bool) -> list[tuple[int, str]]:
         else:
             opened = 0 if opened else number
             if opened and stubbed:
-                lines += [(number, line.removesuffix(_BEGIN) + stub) for stub in _STUB]
+                lines += [(number, line.removesuffix(_BEGIN) + stub) for stub in STUB]
                 stubs.append(len(lines))
     if opened:
         raise SourceError(opened, f"this region has no {_END}.")

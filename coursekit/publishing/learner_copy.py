@@ -6,6 +6,7 @@ from pathlib import Path
 
 from coursekit.errors import InputError
 from coursekit.publishing.layout import LEARNER_COPY
+from coursekit.publishing.learner_notebook import as_file, has_all_of, learner_notebook
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name
 
@@ -35,7 +36,8 @@ def _update(root: Path, copy: Path, shown: str) -> list[str]:
     handed_out = _read_record(copy / _RECORD)
     notices = []
     for name in _course_files(root):
-        content, theirs = (root / name).read_bytes(), copy / name
+        ours, theirs, is_notebook = root / name, copy / name, name.endswith(".ipynb")
+        content = as_file(learner_notebook(ours)) if is_notebook else ours.read_bytes()
         newest = _digest(content)
         held = _digest(theirs.read_bytes()) if theirs.is_file() else None
         if held == newest:
@@ -43,7 +45,9 @@ def _update(root: Path, copy: Path, shown: str) -> list[str]:
         elif not theirs.is_symlink() and (not theirs.exists() or (held and held == handed_out.get(name))):
             write_whole(theirs, content)  # half a file would pass for the learner's work
             handed_out[name] = newest
-        elif handed_out.get(name) != newest:
+        elif handed_out.get(name) == newest or (held and is_notebook and has_all_of(theirs, ours)):
+            handed_out[name] = newest  # at most the outputs have changed, which is no reason to start again
+        else:
             notices.append(
                 f"Kept your {shown}/{name}. The course has a newer version: "
                 "to get it, rename yours and start the course again."

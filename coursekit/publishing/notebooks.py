@@ -9,20 +9,19 @@ from typing import Any
 import nbformat
 
 from coursekit.errors import InputError, unknown_name
-from coursekit.publishing.cells import Cell, cell_ids, lay_out
+from coursekit.publishing.cells import WAITING_FIGURE, Cell, cell_ids, lay_out
 from coursekit.publishing.execution import CellFailure, execute
 from coursekit.publishing.layout import NOTEBOOK_FOLDERS, SourceError, Target, targets
 from coursekit.publishing.outputs import alt_text, tidy
-from coursekit.publishing.recording import NUMBERS_TAG, recorded_numbers
+from coursekit.publishing.recording import put_away, recorded_numbers, with_prose_cells
 from coursekit.publishing.source import Block, parse
 from coursekit.saving import write_whole
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
     "language_info": {"name": "python", "file_extension": ".py", "pygments_lexer": "ipython3"},
 }
-_WAITING_FIGURE = " *The cell above draws this figure once the exercises that it uses are solved.*"
 
 
 def named(root: Path, names: Sequence[str]) -> list[Target]:
@@ -55,7 +54,7 @@ def staleness(root: Path, target: Target) -> str | None:
     seal = notebook.metadata.get("coursekit", {})
     if any(cell.cell_type == "code" and cell.source and cell.execution_count is None for cell in notebook.cells):
         return "has lost its outputs"
-    if seal.get("cells_sha256") != _digest(notebook.cells):
+    if seal.get("cells_sha256") != _digest(with_prose_cells(notebook)):
         return "was edited by hand"
     if seal.get("draft_sha256") != _draft_digest(draft):
         return "is older than its source"
@@ -82,8 +81,9 @@ def generate(root: Path, target: Target) -> None:
         "version": _FORMAT_VERSION,
         "generated_from": str(target.source),
         "draft_sha256": _draft_digest(draft),
-        "cells_sha256": _digest(notebook.cells),
     }
+    put_away(notebook, [cell.hidden for cell in draft])
+    notebook.metadata.coursekit["cells_sha256"] = _digest(with_prose_cells(notebook))
     nbformat.validate(notebook)
     write_whole(root / target.notebook, nbformat.writes(notebook) + "\n")
 
@@ -112,11 +112,11 @@ def _finished(root: Path, target: Target, blocks: list[Block], draft: list[Cell]
         raise SourceError(lines[min(failure.line, len(lines)) - 1], f"{failure}{where}") from None
     notebook.metadata = nbformat.from_dict(_METADATA)
 
-    recorders = [cell for cell in notebook.cells if NUMBERS_TAG in cell.metadata.get("tags", [])]
+    recorders = [ran for cell, ran in zip(draft, notebook.cells, strict=True) if cell.records]
     values = (value for cell in recorders for value in recorded_numbers(cell.outputs[-1].data["text/html"]))
     waiting = False
     for cell, written in zip(lay_out(blocks, target, lambda field: next(values)), notebook.cells, strict=True):
-        written.source = cell.source + _WAITING_FIGURE * waiting
+        written.source = cell.source + WAITING_FIGURE * waiting
         waiting = False
         if cell.kind == "markdown":
             continue
@@ -131,7 +131,7 @@ def _finished(root: Path, target: Target, blocks: list[Block], draft: list[Cell]
 
 
 def _draft_digest(draft: list[Cell]) -> str:
-    return _digest([[cell.kind, cell.source, cell.metadata, cell.alt] for cell in draft])
+    return _digest([[cell.kind, cell.source, cell.metadata, cell.alt, cell.hidden] for cell in draft])
 
 
 def _digest(value: object) -> str:

@@ -11,7 +11,6 @@ from pathlib import Path
 from coursekit.errors import InputError
 from coursekit.publishing.environment import child_environment
 from coursekit.publishing.layout import SOLUTIONS
-from coursekit.publishing.recording import NUMBERS_TAG
 
 _SCRIPT_DEADLINE = 1800
 
@@ -50,7 +49,7 @@ def _write_script(notebook: Path, folder: Path) -> Path:
     parts = [f'"""The code of {SOLUTIONS}/{notebook.name}."""', "display = print  # a notebook has this built in"]
     for cell in cells:
         tags, code = cell["metadata"].get("tags", []), "".join(cell["source"])
-        if cell["cell_type"] != "code" or NUMBERS_TAG in tags:
+        if cell["cell_type"] != "code":
             continue
         if "raises-exception" in tags:
             code = f"try:\n    exec({code!r})\nexcept Exception as expected:\n    print(expected)"

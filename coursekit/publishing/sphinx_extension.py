@@ -13,6 +13,7 @@ from sphinx.application import Sphinx
 from sphinx.config import Config
 
 from coursekit.figures.explorer import METADATA_KEY
+from coursekit.publishing.learner_notebook import as_file, learner_notebook
 from coursekit.publishing.prose import QUOTE_LABELS
 
 _EXPLORER_OPENING = '<div class="explorer"><script type="application/json">'
@@ -29,6 +30,7 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("doctree-read", _keep_units_with_numbers)
     app.connect("html-page-context", _choose_scripts, priority=900)
     app.connect("build-finished", _copy_libraries)
+    app.connect("build-finished", _offer_learners_notebooks)
     app.add_css_file("course.css", priority=900)
     app.add_js_file("keyboard.js", loading_method="defer")
     return {"parallel_read_safe": True, "parallel_write_safe": True}
@@ -89,6 +91,12 @@ def _choose_scripts(app: Sphinx, page: str, template: str, context: dict[str, An
     for kind in ("script_files", "css_files"):
         assets = context.get(kind, [])
         assets[:] = [each for each in assets if "thebe" not in f"{each.filename} {each.attributes}".lower()]
+
+
+def _offer_learners_notebooks(app: Sphinx, error: Exception | None) -> None:
+    """A page's download button gives the notebook that the learner's own copy would hold."""
+    for download in Path(app.outdir, "_sources").rglob("*.ipynb"):
+        download.write_bytes(as_file(learner_notebook(download)))
 
 
 def _copy_libraries(app: Sphinx, error: Exception | None) -> None:

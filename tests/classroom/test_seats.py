@@ -6,7 +6,7 @@ from unittest.mock import patch
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from sample_course import write_files
+from sample_course import notebook, write_files
 
 from coursekit.classroom import seats
 from coursekit.classroom.seats import MOST_SEATS, Seat, take_seat
@@ -27,7 +27,8 @@ def test_seats_share_no_port_and_queues_share_no_gpu(count, each, spare):
 
 @pytest.fixture
 def course(tmp_path, monkeypatch):
-    files = {"_build/html/index.html": "", "book/01-a.ipynb": "{}", "labs/01-a.ipynb": "{}", "labs/solutions/a": ""}
+    files = {"_build/html/index.html": "", "labs/solutions/a": ""}
+    files |= dict.fromkeys(["book/01-a.ipynb", "labs/01-a.ipynb"], notebook("A"))
     root = write_files(tmp_path / "course", files)
     monkeypatch.setattr(seats, "course_folder", lambda: root)
     monkeypatch.setattr("coursekit.publishing.serving.serve", lambda folder, **_: update_learner_copy(folder))

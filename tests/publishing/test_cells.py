@@ -56,18 +56,31 @@ def test_only_relative_links_move_with_the_solution():
     assert prose(links, "solution") == links.replace("(../", "(../../").replace("03-e", "../03-e")
 
 
-def test_no_hidden_cell_parts_an_exercise_from_its_stub():
-    laid = cells("# T\n{eval}`a`\n## Exercise\n{eval}`b`\n" + exercise(*SOLVED) + CHECK, "learner", a=1, b=2)
-    _, recorder, question, stub, _ = laid
-    assert "format(a),\n    format(b)," in recorder.source
-    assert question.source == "## Exercise\n2" and stub.source.startswith("def f")
-
-
 def test_one_hidden_cell_serves_each_stretch_of_prose():
     laid = cells("# T\n{eval}`1`\n## U\n{eval}`2`\n" + code("x = 1") + "No numbers.\n" + code("x = 2"))
     assert [cell.kind for cell in laid] == ["markdown", "markdown", "code", "code", "markdown", "code"]
+    assert [cell.source for cell in laid if cell.hidden] == [laid[2].source]
     assert laid[2].source.endswith("format(1),\n    format(2),\n)")
-    assert "remove-cell" in laid[2].metadata["tags"] and laid[2].metadata["jupyter"]["source_hidden"]
+
+
+@pytest.mark.parametrize(
+    ("removed", "later", "is_hidden"),
+    [
+        ("x = 1\nassert x", "y = [x for x in range(3)]", True),
+        ("x = 1", "print(x)", False),
+        ("import math", "def f():\n    return math.pi", False),
+        ("table.append(1)", "print(table)", False),
+        ("table.append(1)", None, True),
+    ],
+)
+def test_a_removed_cell_leaves_the_notebook_unless_later_code_may_need_it(removed, later, is_hidden):
+    laid = cells("# T\n" + code(":tags: [remove-cell]", removed) + "{eval}`x`\n" + (code(later) if later else ""))
+    assert laid[1].source == removed and laid[1].hidden == is_hidden
+
+
+def test_the_headline_tag_reaches_the_solution():
+    _, cell = cells("# T\n" + code(":tags: [measured, headline]", "1"), "solution")
+    assert cell.metadata["tags"] == ["measured", "headline", "nbval-ignore-output"]
 
 
 def test_the_learner_gets_stubs_under_the_same_ids():

@@ -41,6 +41,16 @@ def test_a_learners_caption_says_so_when_its_figure_waits_for_an_exercise(projec
     assert set(captions) == {(True, False), (False, True)}
 
 
+def test_no_notebook_shows_scaffolding(project):
+    shown = [
+        f"{target.notebook}: {cell.source[:60]}"
+        for target in EVERY
+        for cell in nbformat.read(project / target.notebook, 4).cells
+        if "record_numbers(" in cell.source or "remove-cell" in cell.metadata.get("tags", [])
+    ]
+    assert shown == [], "A remove-cell stays in its notebook if later code uses one of its names."
+
+
 def test_code_that_the_site_shows_fits_its_column(project):
     folded = {"hide-input", "hide-cell", "remove-input", "remove-cell"}
     too_long = [

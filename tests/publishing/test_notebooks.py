@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from pathlib import Path
 
 import nbformat
 import pytest
@@ -16,6 +17,7 @@ from coursekit.publishing.layout import targets
 from coursekit.publishing.notebooks import named, orphans, staleness
 
 pytestmark = pytest.mark.slow
+SETTINGS = Path(__file__).parents[2] / "pyproject.toml"
 CHAPTER, LEARNER, SOLUTION = "book/02-sample.ipynb", "labs/02-sample.ipynb", "labs/solutions/02-sample.ipynb"
 
 
@@ -49,7 +51,18 @@ def stale(root):
 
 
 def nbval(*paths):
-    command = [sys.executable, "-m", "pytest", "--nbval", "--nbval-current-env", "-q", *paths]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "--nbval",
+        "--nbval-current-env",
+        "-q",
+        "-c",
+        SETTINGS,
+        "--rootdir=.",
+        *paths,
+    ]
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
@@ -59,6 +72,13 @@ def test_numbers_come_from_their_own_point_in_the_notebook(course):
     for expected in ("There are 1,024 GPUs", "Now there are 8 GPUs", "**Figure 2.1.** Notice: $t$ rises over 31"):
         assert expected in text
     assert "1024 bytes" in (course / "book/appendix/tables.ipynb").read_text()
+
+
+def test_the_notebook_holds_only_the_readers_cells_numbered_as_they_would_run_them(course):
+    code = [cell for cell in nbformat.read(CHAPTER, 4).cells if cell.cell_type == "code"]
+    assert [cell.source.split()[1] for cell in code] == ["matplotlib.pyplot", "=", "curves(nics,"]
+    assert [cell.execution_count for cell in code] == [1, 2, 3] and code[2].outputs[0].execution_count == 3
+    assert "$2N = 16$" in (course / CHAPTER).read_text()
 
 
 def test_nothing_of_the_machine_or_the_run_is_kept(course):
@@ -75,11 +95,15 @@ def test_generating_again_gives_the_same_small_file(course, generated):
     assert (course / CHAPTER).stat().st_size < 60_000
 
 
-def test_nbval_passes_and_then_sees_a_changed_number_and_a_changed_explorer(course):
+def test_nbval_passes_and_then_sees_a_changed_number_and_a_changed_explorer(course, monkeypatch):
     assert nbval("book", "labs").returncode == 0
     replace(course / CHAPTER, "1024, 0.875", "1024, 0.75")
     replace(course / CHAPTER, "np.full(12, 100)", "np.full(12, 100 - (nics == 8))")
-    assert "2 failed" in nbval(CHAPTER).stdout
+    # A change in the package, under a page that has prose and no code.
+    write_files(course, {"profile/profile_default/startup/a.py": "from coursekit import units\nunits.KiB = 1000"})
+    monkeypatch.setenv("IPYTHONDIR", str(course / "profile"))
+    said = nbval("book").stdout
+    assert "3 failed" in said and '"75.0%"' in said and '["1000"]' in said
 
 
 def test_nbgrader_accepts_the_metadata(course):

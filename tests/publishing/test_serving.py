@@ -11,11 +11,11 @@ from urllib.parse import urlsplit
 import psutil
 import pytest
 from processes import is_alive
-from sample_course import serving, write_files
+from sample_course import notebook, serving, write_files
 
 from coursekit.publishing.__main__ import main
 
-FILES = {"_build/html/index.html": "the site", "labs/01-a.ipynb": "{}", "labs/solutions/01-a.ipynb": "{}"}
+FILES = {"_build/html/index.html": "the site", "labs/01-a.ipynb": notebook("A"), "labs/solutions/01-a.ipynb": "{}"}
 
 
 def ask(address, path, method="GET", token=True):

@@ -48,6 +48,7 @@ def test_an_address_gives_each_lab_a_button_and_a_copy_that_installs_the_course(
     assert "[the chapter](https://owner.github.io/NAME/book/02-sample.html)" in title.source
     assert [cell.source for cell in rest] == [cell.source for cell in lab.cells[1:]]
     assert not any(cell.get("outputs") for cell in rest) and "secret" not in path.read_text()
+    assert "coursekit" not in copy.metadata
 
 
 @pytest.mark.slow

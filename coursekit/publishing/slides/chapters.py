@@ -14,7 +14,6 @@ from matplotlib import pyplot
 from matplotlib.figure import Figure
 
 from coursekit.errors import InputError
-from coursekit.publishing.recording import NUMBERS_TAG
 
 _CAPTION = re.compile(r"\*\*(Figure [\d.]+)\.\*\* (.+)", re.DOTALL)
 # Inches. A taller figure would have to shrink on a slide, and its labels with it.
@@ -47,7 +46,7 @@ def run_chapter(root: Path, number: int) -> Chapter:
     chapter, drawn, alt = Chapter({}, []), list[Figure](), ""
     for cell in json.loads(path.read_bytes())["cells"]:
         source, metadata = "".join(cell["source"]), cell["metadata"]
-        if cell["cell_type"] == "code" and NUMBERS_TAG not in metadata.get("tags", []):
+        if cell["cell_type"] == "code":
             # An explorer would be worked out for every setting, and cannot be shown here.
             with patch("coursekit.figures.Explorer"):
                 _, drawn = run_code(source, chapter.names, path.name)
