@@ -20,6 +20,7 @@ from coursekit.classroom.outcomes import Outcome
 from coursekit.classroom.results import Line, Result, figure
 from coursekit.classroom.roster import Student
 from coursekit.classroom.submission import Submission
+from coursekit.classroom.written import written_answer
 from coursekit.errors import InputError
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name
@@ -78,7 +79,7 @@ class LabGradebook:
         result = Result(student)
         for question in self._assignment.questions:
             grade, mark = grades[question.cell["id"]], marks.get(question.id)
-            answer = mark.code if mark else submission.written_answer(self._assignment, question)
+            answer = mark.code if mark else written_answer(submission, self._assignment, question).text
             grade.auto_score = mark.points if mark else None if answer else 0
             if grade.manual_score is None:
                 grade.needs_manual_grade = grade.auto_score is None

@@ -60,7 +60,7 @@ class Marker:
         cells: Sequence[Cell],
         run: Callable[[Attempt], Outcome],
         *,
-        seeds: tuple[str, str],
+        seeds: tuple[int | str, int | str],
         only: Sequence[Question] | None = None,
     ) -> dict[str, Mark]:
         """Each exercise earns the most that any version of its answer does, and later ones build on that version."""
@@ -106,7 +106,11 @@ class Marker:
                     yield choice, answer
 
     def _judge(
-        self, question: Question, answer: tuple[str, ...], run: Callable[[Attempt], Outcome], seeds: tuple[str, str]
+        self,
+        question: Question,
+        answer: tuple[str, ...],
+        run: Callable[[Attempt], Outcome],
+        seeds: tuple[int | str, int | str],
     ) -> Outcome:
         if any(map(_REACHES_THE_CHECKS.search, answer)):
             return Outcome(mistake="uses-the-checks", feedback="Your answer reaches into the course's own checks.")

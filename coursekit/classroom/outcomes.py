@@ -13,8 +13,8 @@ class Attempt:
     names: tuple[str, ...]  # what the check takes from them
     setting: tuple[str, ...]  # the course's statements that the check needs
     check: str
-    seed: str  # of the student's copy
-    hidden_seed: str  # of the inputs on which it is graded
+    seed: int | str  # of the student's copy
+    hidden_seed: int | str  # of the inputs on which it is graded
 
 
 @dataclass(frozen=True, kw_only=True)

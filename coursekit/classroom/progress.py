@@ -1,6 +1,8 @@
 """Which exercises a learner's saved notebooks pass, found by running their checks as the grader does."""
 
+import ast
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -9,8 +11,10 @@ from coursekit.classroom.files import MOST_FILE_BYTES
 from coursekit.classroom.marking import Marker
 from coursekit.classroom.outcomes import Outcome
 from coursekit.classroom.remembering import remembering
+from coursekit.classroom.statements import statements
 from coursekit.classroom.submission import Submission, parse_submission
 from coursekit.classroom.supervisor import Limits, Supervisor
+from coursekit.classroom.written import written_answer
 from coursekit.errors import InputError
 from coursekit.textfiles import display_name, too_large
 
@@ -57,7 +61,7 @@ def _read(path: Path) -> Submission:
 
 
 def _check(path: Path, lab: int, notebook: Submission, remembered: Path) -> Standing:
-    assignment, seed, limits = assignment_of(lab, stock_master(lab), {}), next(iter(notebook.seeds), "0"), Limits()
+    assignment, seed, limits = assignment_of(lab, stock_master(lab), {}), seed_of(notebook), Limits()
     with Supervisor(lab, limits, sandbox=None) as supervisor:
         run = remembering(remembered / f"{assignment.name}.json", supervisor.run, limits)
         marks = Marker(assignment).mark(notebook.cells, run, seeds=(seed, seed))
@@ -65,5 +69,27 @@ def _check(path: Path, lab: int, notebook: Submission, remembered: Path) -> Stan
     return Standing(
         path,
         code={exercise: mark.outcome for exercise, mark in marks.items()},
-        written={question.id: bool(notebook.written_answer(assignment, question)) for question in written},
+        written={each.id: written_answer(notebook, assignment, each).is_answered for each in written},
     )
+
+
+def seed_of(notebook: Submission) -> int | str:
+    """The seed that `lab` gets when the notebook is run from the top."""
+    seed: ast.expr = ast.Constant(0)
+    values: dict[str, ast.expr] = {}
+    for cell in notebook.cells:
+        with suppress(SyntaxError):
+            for statement in statements(cell["source"]) if cell["cell_type"] == "code" else ():
+                match ast.parse(statement.code).body[0]:
+                    case ast.Assign([ast.Name("lab")], ast.Call(ast.Attribute(attr="lab"), _, keywords)):
+                        seed = next((each.value for each in keywords if each.arg == "seed"), ast.Constant(0))
+                        seed = values.get(ast.unparse(seed), seed)
+                    case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                        values[name] = values.get(ast.unparse(value), value)
+    try:
+        written = ast.literal_eval(seed)
+    except (ValueError, TypeError):
+        # Another seed would set other problems, and could fail a right answer.
+        cause = f"its seed, {ast.unparse(seed)[:60]}, is worked out by code"
+        raise InputError(f"{cause}. In its place, write the number or the text that `lab.seed` shows.") from None
+    return written if isinstance(written, int) else str(written)

@@ -6,14 +6,13 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from coursekit.classroom.assignment import Assignment, Cell, Question, role
+from coursekit.classroom.assignment import Cell
 from coursekit.errors import InputError
+from coursekit.publishing.cells import plain_id
 from coursekit.textfiles import decoded, tidy
 
 MOST_CELLS = 2_000
 MOST_CHARACTERS = 1_000_000  # in all of the cells' sources
-
-_INVITATION = re.compile(r"\*\*Your answer to [\w.]+\*\*|\*In the notebook, double-click here and write it\.\*")
 
 
 @dataclass(frozen=True)
@@ -26,18 +25,6 @@ class Submission:
     def digest(self) -> str:
         """The same for two files that differ only in their outputs."""
         return hashlib.sha256(json.dumps([cell["source"] for cell in self.cells]).encode()).hexdigest()[:16]
-
-    def written_answer(self, assignment: Assignment, question: Question) -> str:
-        """What the student wrote in the answer's cell, or if that is gone or untouched, in cells of their own."""
-        named = f"Your answer to {question.id}."
-        meant = [cell for cell in self.cells if _grade_id(cell) == question.cell["id"] or named in cell["source"][:60]]
-        if answers := [text for cell in meant if (text := _INVITATION.sub("", cell["source"]).strip())]:
-            return "\n\n".join(dict.fromkeys(answers))
-        given = {" ".join(cell["source"].split()) for cell in assignment.master["cells"]}
-        prose = (cell for cell in self.cells if cell["cell_type"] != "code" and not role(cell))
-        added = [cell["source"] for cell in prose if " ".join(cell["source"].split()) not in given]
-        added = [text for text in added if text.strip() and "This copy belongs to" not in text]
-        return "\n\n".join(["[The answer's own cell is empty or gone. Elsewhere:]", *added]) if added else ""
 
 
 def parse_submission(content: bytes) -> Submission:
@@ -59,8 +46,8 @@ def parse_submission(content: bytes) -> Submission:
     if sum(len(cell["source"]) for cell in cells) > MOST_CHARACTERS:
         raise InputError(f"its cells hold more than the limit of {MOST_CHARACTERS:,} characters")
     code = "\n".join(cell["source"] for cell in cells if cell["cell_type"] == "code")
-    seeds = [_within(notebook, "metadata", "coursekit", "seed"), *re.findall(r"seed=[\"'](\w+)[\"']", code)]
-    lab = re.search(r"^lab = exercises\.lab\((\d{1,3})\b", code, re.MULTILINE)
+    seeds = [_within(notebook, "metadata", "coursekit", "seed"), *re.findall(r"seed *= *[\"'](\w+)[\"']", code)]
+    lab = re.search(r"^lab *= *exercises\.lab\(\s*(?:number *= *)?(\d{1,3})\b", code, re.MULTILINE)
     return Submission(cells, [seed for seed in seeds if isinstance(seed, str)], int(lab[1]) if lab else None)
 
 
@@ -71,17 +58,15 @@ def _cell(cell: Any, number: int) -> Cell:
         raise InputError(f"the notebook is damaged: cell {number} has no text")
     names = [_within(cell, "metadata", "nbgrader", "grade_id"), cell.get("id")]
     name = next((each for each in names if isinstance(each, str) and re.match("(exercise|check|written)-", each)), "")
-    count = cell.get("execution_count")
+    count, text = cell.get("execution_count"), "".join(lines).encode("utf-8", "replace").decode()
     return {
         "cell_type": "code" if cell.get("cell_type") == "code" else "markdown",
-        "source": tidy("".join(lines)).encode("utf-8", "replace").decode(),
+        "source": tidy(text),
+        # True also of the course's text in an earlier edition, which today's lab no longer has.
+        "is_as_published": cell.get("id") == plain_id(text),
         "metadata": {"nbgrader": {"grade_id": name}},
         "execution_count": count if isinstance(count, int) else None,
     }
-
-
-def _grade_id(cell: Cell) -> str:
-    return str(cell["metadata"]["nbgrader"]["grade_id"])
 
 
 def _within(value: Any, *keys: str) -> Any:

@@ -124,18 +124,6 @@ def test_a_notebook_reads_the_same_after_windows_has_saved_it(home, encoding):
     assert parse_submission(saved) == parse_submission(work.content)
 
 
-def test_a_written_answer_is_found_wherever_it_was_put(home):
-    with opened(home) as folder:
-        assignment = load(folder, 3)
-
-    def answer_in(work):
-        return parse_submission(work.content).written_answer(assignment, assignment.questions[-1])
-
-    assert answer_in(Work.of(home, "1")) == ""
-    assert answer_in(Work.of(home, "1").write("3.6", "Overheads.")) == "Overheads."
-    assert answer_in(Work.of(home, "1").add("Overheads.", "markdown")).endswith("\nOverheads.")
-
-
 KEYS = st.sampled_from(["cells", "source", "metadata", "nbgrader", "grade_id", "id", "cell_type", "execution_count"])
 LEAVES = st.none() | st.integers() | st.text(max_size=5) | st.just("code")
 JSON = st.recursive(LEAVES, lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4))

@@ -5,6 +5,7 @@ import sys
 import time
 from urllib.request import ProxyHandler, build_opener
 
+import nbformat
 import pytest
 from sample_class import LABS, Work, coursekit
 
@@ -16,6 +17,19 @@ def mine(tmp_path):
     done = coursekit("start", "my work/course", "--no-open", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     return tmp_path / "my work/course"
+
+
+def test_a_lab_opens_with_nothing_that_was_worked_out_for_the_site(mine):
+    for path in mine.glob("labs/*.ipynb"):
+        lab, committed = nbformat.read(path, 4), nbformat.read(LABS / path.name, 4)
+        nbformat.validate(lab)
+        assert not [cell for cell in lab.cells if cell.get("outputs") or cell.get("execution_count")]
+        traces = ("record_numbers", "mystnb", "draws this figure once", "on the web", "outputs are")
+        assert not [trace for trace in traces if trace in " ".join(path.read_text().replace("\\n", " ").split())]
+        # So nbval, which runs the committed notebook, runs what the learner does.
+        ours, theirs = ([cell.source for cell in each.cells if cell.cell_type == "code"] for each in (committed, lab))
+        assert ours == theirs
+    assert all("image/png" in path.read_text() for path in mine.glob("book/*.ipynb"))
 
 
 def test_start_lays_out_the_course_and_never_overwrites(mine):
@@ -70,6 +84,9 @@ def test_start_opens_the_first_page_and_keeps_the_token_off_the_browsers_command
 def test_progress_runs_the_checks_on_what_was_saved(mine):
     work = Work(mine / RING).solve("3.1", "3.2").edit("3.1", {" * element_bytes": ""}).write("3.6", "Overheads.")
     work.save(mine / RING)
+    Work(mine / "labs/02-measure-a-link.ipynb").add("To do: ask.", "markdown").save(
+        mine / "labs/02-measure-a-link.ipynb"
+    )
     (mine / "labs/05-two-levels.ipynb").write_text('{"cells": [')
     shown = coursekit("progress", cwd=mine).stdout
     assert "passed: 3.2; not yet right: 3.1; to do: 3.3, 3.4, 3.5; written: 3.6" in shown
