@@ -39,12 +39,19 @@ def main() -> None:
     elif borrow and not (link.exists() and link.read_text() == borrowed_packages()):
         sys.exit(f".venv was made without {sys.executable}. Delete .venv, and run this again.")
 
+    install(is_borrowing=link.exists())
+    # Every time, since the lender's packages may have changed.
+    if link.exists() and subprocess.run([PYTHON, ROOT / "scripts" / "borrow_files.py"]).returncode:
+        sys.exit("The borrowed commands and Jupyter files could not be added to .venv; the cause is above.")
+
+
+def install(*, is_borrowing: bool) -> None:
     ready = VENV / "ready"
     inputs = [ROOT / "pyproject.toml", ROOT / "constraints.txt"]
     if ready.exists() and all(path.stat().st_mtime <= ready.stat().st_mtime for path in inputs):
         return
     # The pins would replace a borrowed torch, and the numpy that it was built for.
-    pins = [] if link.exists() else ["--constraint", "constraints.txt"]
+    pins = [] if is_borrowing else ["--constraint", "constraints.txt"]
     if subprocess.run([PYTHON, "-m", "pip", "install", *pins, "--editable", ".[dev]"], cwd=ROOT).returncode:
         sys.exit("pip could not install the course; its message is above.")
     # pip leaves an editable package uncompiled, and learners on a shared node cannot write beside it.
