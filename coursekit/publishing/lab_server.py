@@ -1,6 +1,7 @@
 """JupyterLab for one learner: on loopback, behind a token, on this interpreter, and calling no other host."""
 
 import json
+import os
 import secrets
 import socket
 import subprocess
@@ -20,6 +21,7 @@ from coursekit.errors import InputError
 from coursekit.publishing.environment import child_environment
 from coursekit.publishing.ports import LOOPBACK
 
+_FIRST_PAGE = "book/index.md"
 _START_DEADLINE = 180
 _STOP_DEADLINE = 15
 # SIGKILL allows us no clean-up, but it closes JupyterLab's input. JupyterLab then stops itself and its kernels.
@@ -45,13 +47,13 @@ class LabServer:
         self._process, self._private, self._token = process, private, token
 
     def address(self) -> str:
-        """Wait until it answers, and give its address with the token."""
+        """Wait until it answers, and give the first page's address, with the token. Earlier tabs reopen beside it."""
         deadline = time.monotonic() + _START_DEADLINE
         while time.monotonic() < deadline and self._process.poll() is None:
             with suppress(OSError, ValueError, StopIteration, HTTPException):
                 port = json.loads(next(self._private.glob("runtime/jpserver-*.json")).read_bytes())["port"]
                 if self._answers(port):
-                    return f"http://{LOOPBACK}:{port}/lab?token={self._token}"
+                    return f"http://{LOOPBACK}:{port}/lab/tree/{_FIRST_PAGE}?token={self._token}"
             time.sleep(0.1)
         raise InputError(f"JupyterLab did not start. Its log ends:\n{self._log_tail()}")
 
@@ -93,6 +95,8 @@ def lab_server(folder: Path, port: int) -> Iterator[LabServer]:
         }
         environment = child_environment(strict=False) | {key: str(path) for key, path in folders.items()}
         environment["JUPYTER_PREFER_ENV_PATH"] = "0"  # our configuration, ahead of the environment's
+        # So that `coursekit` and `jupyter` are this environment's, in a terminal and after a cell's `!`.
+        environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), *os.get_exec_path()])
         options = [f"--ip={LOOPBACK}", "--no-browser", "--allow-root"]
         with (private / "log").open("wb") as log:
             process = subprocess.Popen(
@@ -118,6 +122,7 @@ def _config(folder: Path, private: Path, port: int, token: str) -> dict[str, Any
         "IdentityProvider": {"token": token},
         "ServerApp": {
             "root_dir": str(folder),
+            "contents_manager_class": "coursekit.publishing.contents.ContentsManager",
             "port": port or _free_port(),
             "port_retries": 0 if port else 50,  # someone else may take the free port first
             "jpserver_extensions": {f"nbgrader.server_extensions.{tool}": False for tool in tools},

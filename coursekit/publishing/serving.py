@@ -54,7 +54,7 @@ def serve_copy(folder: Path, *, open_browser: bool) -> None:
         # Other users can read a browser's command line, so the token reaches it in a private page.
         NamedTemporaryFile("w", dir=folder.resolve(), prefix=".open-", suffix=".html") as redirect,
     ):
-        address = lab.address().replace("/lab?", "/lab/tree/book/index.md?")
+        address = lab.address()
         print(f"JupyterLab:  {address}", flush=True)
         print("Press Ctrl-C to stop.", file=sys.stderr)
         if open_browser:
