@@ -16,6 +16,10 @@ from coursekit.publishing.layout import SourceError, Target
 from coursekit.publishing.prose import Renderer
 from coursekit.publishing.source import Block, Box, Code, Text
 
+KERNEL_METADATA = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python", "file_extension": ".py", "pygments_lexer": "ipython3"},
+}
 MEASURED_TAG = "measured"
 WAITING_FIGURE = " *The cell above draws this figure once the exercises that it uses are solved.*"
 _COLLAPSING_TAGS = ("hide-input", "hide-cell", "remove-input", "remove-cell")

@@ -123,6 +123,8 @@ def _config(folder: Path, private: Path, port: int, token: str) -> dict[str, Any
         "ServerApp": {
             "root_dir": str(folder),
             "contents_manager_class": "coursekit.publishing.contents.ContentsManager",
+            # Not the usual login shell, which would reset PATH.
+            "terminado_settings": {"shell_command": [os.environ.get("SHELL") or "sh"]},
             "port": port or _free_port(),
             "port_retries": 0 if port else 50,  # someone else may take the free port first
             "jpserver_extensions": {f"nbgrader.server_extensions.{tool}": False for tool in tools},

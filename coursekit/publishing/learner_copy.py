@@ -6,7 +6,7 @@ from pathlib import Path
 
 from coursekit.errors import InputError
 from coursekit.publishing.layout import LEARNER_COPY
-from coursekit.publishing.learner_notebook import as_file, has_all_of, learner_notebook
+from coursekit.publishing.learner_notebook import as_file, before_opening, has_all_of, learner_notebook
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name
 
@@ -39,10 +39,10 @@ def _update(root: Path, copy: Path, shown: str) -> list[str]:
         ours, theirs, is_notebook = root / name, copy / name, name.endswith(".ipynb")
         content = as_file(learner_notebook(ours)) if is_notebook else ours.read_bytes()
         newest = _digest(content)
-        held = _digest(theirs.read_bytes()) if theirs.is_file() else None
-        if held == newest:
+        held = _digests(theirs) if theirs.is_file() else set()
+        if newest in held:
             handed_out[name] = newest
-        elif not theirs.is_symlink() and (not theirs.exists() or (held and held == handed_out.get(name))):
+        elif not theirs.is_symlink() and (not theirs.exists() or handed_out.get(name) in held):
             write_whole(theirs, content)  # half a file would pass for the learner's work
             handed_out[name] = newest
         elif handed_out.get(name) == newest or (held and is_notebook and has_all_of(theirs, ours)):
@@ -67,9 +67,15 @@ def _course_files(root: Path) -> list[str]:
 
 def _read_record(path: Path) -> dict[str, str]:
     try:
-        return dict(json.loads(path.read_bytes())["files"])
-    except (OSError, ValueError, KeyError, TypeError):
+        return {name: str(digest) for name, digest in json.loads(path.read_bytes())["files"].items()}
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return {}  # Every file that differs then counts as the learner's, which is the safe side.
+
+
+def _digests(path: Path) -> set[str]:
+    """Those that the file may have been handed out with, if the learner has done no more than open it."""
+    content = path.read_bytes()
+    return {_digest(content), _digest(before_opening(content) if path.suffix == ".ipynb" else content)}
 
 
 def _digest(content: bytes) -> str:

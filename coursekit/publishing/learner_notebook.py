@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from coursekit.errors import InputError
-from coursekit.publishing.cells import WAITING_FIGURE
+from coursekit.publishing.cells import KERNEL_METADATA, WAITING_FIGURE
 from coursekit.publishing.grading import STUB
 from coursekit.textfiles import display_name
 
@@ -33,7 +33,19 @@ def learner_notebook(path: Path) -> dict[str, Any]:
 
 
 def as_file(notebook: dict[str, Any]) -> bytes:
-    return (json.dumps(notebook, indent=1, ensure_ascii=False) + "\n").encode()
+    """As Jupyter would write it."""
+    cells = [cell | {"source": "".join(cell["source"]).splitlines(keepends=True)} for cell in notebook["cells"]]
+    return (json.dumps(notebook | {"cells": cells}, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode()
+
+
+def before_opening(content: bytes) -> bytes:
+    """A notebook's file without what JupyterLab writes of its kernel, which it does even if nothing is typed or run."""
+    try:
+        notebook = json.loads(content)
+        notebook["metadata"] |= KERNEL_METADATA
+        return as_file(notebook)
+    except (ValueError, KeyError, TypeError, RecursionError):
+        return content
 
 
 def has_all_of(theirs: Path, newest: Path) -> bool:

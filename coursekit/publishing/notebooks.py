@@ -9,7 +9,7 @@ from typing import Any
 import nbformat
 
 from coursekit.errors import InputError, unknown_name
-from coursekit.publishing.cells import WAITING_FIGURE, Cell, cell_ids, lay_out
+from coursekit.publishing.cells import KERNEL_METADATA, WAITING_FIGURE, Cell, cell_ids, lay_out
 from coursekit.publishing.execution import CellFailure, execute
 from coursekit.publishing.layout import NOTEBOOK_FOLDERS, SourceError, Target, targets
 from coursekit.publishing.outputs import alt_text, tidy
@@ -18,10 +18,6 @@ from coursekit.publishing.source import Block, parse
 from coursekit.saving import write_whole
 
 _FORMAT_VERSION = 2
-_METADATA = {
-    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
-    "language_info": {"name": "python", "file_extension": ".py", "pygments_lexer": "ipython3"},
-}
 
 
 def named(root: Path, names: Sequence[str]) -> list[Target]:
@@ -110,7 +106,7 @@ def _finished(root: Path, target: Target, blocks: list[Block], draft: list[Cell]
         lines = draft[failure.index].lines or [1]
         where = " (in the learner copy, where the exercises are unsolved)" if target.kind == "learner" else ""
         raise SourceError(lines[min(failure.line, len(lines)) - 1], f"{failure}{where}") from None
-    notebook.metadata = nbformat.from_dict(_METADATA)
+    notebook.metadata = nbformat.from_dict(KERNEL_METADATA)
 
     recorders = [ran for cell, ran in zip(draft, notebook.cells, strict=True) if cell.records]
     values = (value for cell in recorders for value in recorded_numbers(cell.outputs[-1].data["text/html"]))

@@ -25,7 +25,8 @@ def test_a_lab_opens_with_nothing_that_was_worked_out_for_the_site(mine):
         nbformat.validate(lab)
         assert not [cell for cell in lab.cells if cell.get("outputs") or cell.get("execution_count")]
         traces = ("record_numbers", "mystnb", "draws this figure once", "on the web", "outputs are")
-        assert not [trace for trace in traces if trace in " ".join(path.read_text().replace("\\n", " ").split())]
+        text = " ".join(" ".join(f"{cell.source} {cell.metadata}" for cell in lab.cells).split())
+        assert not [trace for trace in traces if trace in text] and "coursekit" not in lab.metadata
         # So nbval, which runs the committed notebook, runs what the learner does.
         ours, theirs = ([cell.source for cell in each.cells if cell.cell_type == "code"] for each in (committed, lab))
         assert ours == theirs

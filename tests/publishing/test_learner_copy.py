@@ -2,11 +2,11 @@ import hashlib
 import json
 
 import pytest
-from nbformat import v4
+from nbformat import from_dict, v4
 from sample_course import notebook, write_files
 
 from coursekit.errors import InputError
-from coursekit.publishing.cells import WAITING_FIGURE
+from coursekit.publishing.cells import KERNEL_METADATA, WAITING_FIGURE
 from coursekit.publishing.learner_copy import update_learner_copy
 
 LAB = "labs/01-a.ipynb"
@@ -19,7 +19,7 @@ def held(root):
     """The text of each file's first cell."""
     copy = root / "my-course"
     files = (path for path in copy.glob("*/**/*") if path.is_file())
-    return {path.relative_to(copy).as_posix(): json.loads(path.read_text())["cells"][0]["source"] for path in files}
+    return {path.relative_to(copy).as_posix(): v4.reads(path.read_text()).cells[0].source for path in files}
 
 
 def lab(*, is_released=False, printed="It was NIC 3.", stub="def f(a):", hint="Look."):
@@ -33,7 +33,8 @@ def lab(*, is_released=False, printed="It was NIC 3.", stub="def f(a):", hint="L
     ]
     cells[1].metadata["mystnb"] = {"image": {"alt": "NIC 3 is slow."}}
     cells += [v4.new_code_cell("record_numbers()", id="d")] * is_released
-    return v4.writes(v4.new_notebook(cells=cells, metadata={"coursekit": {"prose_cells": ["NIC 3"]}}))
+    metadata = KERNEL_METADATA | {"coursekit": {"prose_cells": ["NIC 3"]}}
+    return v4.writes(v4.new_notebook(cells=cells, metadata=from_dict(metadata))) + "\n"
 
 
 def copy_from_the_release(root, text):
@@ -81,10 +82,11 @@ def test_a_damaged_notebook_of_the_course_is_named(tmp_path):
         update_learner_copy(write_files(tmp_path, {LAB: FIRST[:20]}))
 
 
-def test_an_untouched_lab_from_the_release_is_renewed_and_gives_nothing_away(tmp_path):
-    theirs = copy_from_the_release(tmp_path, lab(is_released=True))
+@pytest.mark.parametrize("kernel", ["Python 3", "Python 3 (ipykernel)"], ids=["never opened", "only opened"])
+def test_an_untouched_lab_from_the_release_is_renewed_and_gives_nothing_away(tmp_path, kernel):
+    theirs = copy_from_the_release(tmp_path, lab(is_released=True).replace("Python 3", kernel))
     assert update_learner_copy(write_files(tmp_path, {LAB: lab(), "book/01-a.ipynb": lab()})) == []
-    sources = [cell["source"] for cell in json.loads(theirs.read_text())["cells"]]
+    sources = [cell.source for cell in v4.reads(theirs.read_text()).cells]
     assert sources[:3] == ["Look. Go on.", "guess = None", "**Figure L1.1.** Bars."] and len(sources) == 5
     assert "NIC 3" not in theirs.read_text()
     assert "It was NIC 3." in (tmp_path / "my-course/book/01-a.ipynb").read_text()

@@ -95,5 +95,11 @@ def test_a_borrowed_jupyter_has_sliders_a_terminal_and_its_commands(root, projec
     with serving(root, python=root / ".venv/bin/python", PYTHONPATH=str(project)) as (_, _, lab):
         move_a_slider(page, open_the_chapter(page, lab))
         page.locator(".lm-TabBar-addButton:visible").click()
-        page.locator(".jp-Launcher:visible").get_by_text("Terminal", exact=True).wait_for()
+        page.locator(".jp-Launcher:visible").get_by_text("Terminal", exact=True).click()
+        page.locator(".jp-Terminal .xterm-screen").click()
+        page.keyboard.type(f"command -v jupyter > {root}/new && mv {root}/new {root}/found\n")
+        for _ in range(900):
+            if not (root / "found").exists():
+                page.wait_for_timeout(100)
+        assert (root / "found").read_text() == f"{root}/.venv/bin/jupyter\n"
         page.close()

@@ -17,7 +17,7 @@ from coursekit.errors import InputError
 from coursekit.figures.explorer import METADATA_KEY
 from coursekit.publishing.grading import code_lines, role_of
 from coursekit.publishing.layout import targets
-from coursekit.publishing.learner_notebook import learner_notebook
+from coursekit.publishing.learner_notebook import as_file, learner_notebook
 from coursekit.publishing.serving import site_server
 from coursekit.publishing.site import build_site, listed_pages
 from coursekit.publishing.source import Text, parse
@@ -195,8 +195,8 @@ def test_no_solution_is_published(site):
         # A chapter may teach the very line that an exercise asks for, so only the lab's own files are searched.
         copies = [path for path in files if path.parent.name == "labs" and path.stem == lab.notebook.stem]
         assert len(copies) == 2
-        download = json.loads((site.folder / "_sources" / lab.notebook).read_bytes())
-        assert download == learner_notebook(site.root / lab.notebook)
+        download = site.folder / "_sources" / lab.notebook
+        assert download.read_bytes() == as_file(learner_notebook(site.root / lab.notebook))
         for path in copies:
             text = words(published(site.folder / path))
             assert not [secret for secret in secrets if secret in text], path
