@@ -47,7 +47,7 @@ def parse_submission(content: bytes) -> Submission:
         raise InputError(f"its cells hold more than the limit of {MOST_CHARACTERS:,} characters")
     code = "\n".join(cell["source"] for cell in cells if cell["cell_type"] == "code")
     seeds = [_within(notebook, "metadata", "coursekit", "seed"), *re.findall(r"seed *= *[\"'](\w+)[\"']", code)]
-    lab = re.search(r"^lab *= *exercises\.lab\(\s*(?:number *= *)?(\d{1,3})\b", code, re.MULTILINE)
+    lab = re.search(r"^ *lab *= *exercises\.lab\(\s*(?:number *= *)?(\d{1,3})\b", code, re.MULTILINE)
     return Submission(cells, [seed for seed in seeds if isinstance(seed, str)], int(lab[1]) if lab else None)
 
 

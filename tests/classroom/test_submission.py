@@ -33,6 +33,7 @@ def seed_of(*sources):
     ("sources", "seed"),
     [
         (["lab = exercises.lab(3)"], 0),
+        ([" lab = exercises.lab(3, seed=-4)"], -4),
         (["lab=exercises.lab(3, seed = 1_000)  # not seed='a'"], 1000),
         (["lab = exercises.lab(\n    3,\n    seed='2',\n)"], "2"),
         (["lab = exercises.lab(3, seed=2.5)"], "2.5"),
