@@ -44,9 +44,7 @@ test: lint book
 gpu-test: export COURSEKIT_BACKEND = nccl
 gpu-test: export PYTHONPATH := $(CURDIR)$(if $(PYTHONPATH),:$(PYTHONPATH))
 gpu-test: $(if $(USE),,setup)
-	$(GPU_PYTHON) -m coursekit doctor --deep
-	$(GPU_PYTHON) -m pytest -q -m "not root" tests/runtime tests/exercises/test_checks.py
-	$(GPU_PYTHON) -m coursekit.publishing run-solutions
+	$(GPU_PYTHON) -m coursekit.publishing gpu-test
 
 benchmarks: setup
 	$(BIN)/python tests/benchmarks/run.py

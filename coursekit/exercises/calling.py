@@ -11,6 +11,9 @@ import numpy as np
 from coursekit import collectives, fabric, runtime
 from coursekit.exercises.exercise import Answer
 from coursekit.exercises.verdicts import Mistake, Unsolved, missing_wait
+from coursekit.runtime import reports
+from coursekit.runtime.emulation.venues import MOST_EMULATED_RANKS
+from coursekit.runtime.nccl_advice import UNKNOWN
 
 # Seconds. A right answer takes well under one, but a busy machine or NCCL's first call may take many.
 DEADLINE = 30
@@ -25,7 +28,7 @@ def call(answer: Answer, *args: Any, **keywords: Any) -> Any:
         if not error.args:
             raise Unsolved from None
         raise _crash(answer, error) from None
-    except Mistake:
+    except (Mistake, runtime.MachineError):
         raise
     except Exception as error:
         raise _crash(answer, error) from None
@@ -53,31 +56,69 @@ def rank_runs(
     ranks, since two hide too many mistakes. With `sends_only`, torch's collectives are refused before any value is
     judged, so that they cannot earn the credit of a near miss.
     """
-    emulated = _run(harness, args, emulate=emulate or quick_node(3))
+    emulated = _run_emulated(harness, args, emulate or quick_node(3))
     assert emulated.timeline is not None
     if sends_only and (borrowed := {each.operation for each in emulated.timeline.transfers} - {"send", "barrier"}):
         raise Mistake("library-collective", f"That is torch's own {min(borrowed)}. Build it from sends and receives.")
     yield emulated
     if runtime.machine().ranks > 1:
-        yield _run(harness, args)
+        yield _run_here(harness, args)
+
+
+def _run_emulated(harness: Answer, args: tuple[Any, ...], topology: fabric.Topology) -> runtime.Results[Any]:
+    try:
+        return _run(harness, args, emulate=topology)
+    except runtime.RanksStuck as error:
+        # The emulator reports at once a call that can never be matched, so this is no deadlock.
+        advice = f"Your function was still running after {DEADLINE} s. Look for a loop that never ends."
+        raise Mistake("endless-loop", f"{advice}\n{error.where}") from None
+    except runtime.MachineError:
+        raise
+    except runtime.RunError as error:
+        raise Mistake("rank-died", f"A rank stopped dead while it ran your function.\n{error}") from None
+
+
+def _run_here(harness: Answer, args: tuple[Any, ...]) -> runtime.Results[Any]:
+    """Real ranks that hang or die do not say whose fault that is. As many emulated ones do."""
+    try:
+        return _run(harness, args)
+    except runtime.MachineError:
+        raise
+    except runtime.RunError as error:
+        ranks = min(runtime.machine().ranks, MOST_EMULATED_RANKS)
+        if len(set(_run_emulated(_groups_made, (harness, *args), quick_node(ranks)))) > 1:
+            advice = "The ranks never finished. Every rank must make every group, in the same order."
+            raise Mistake("deadlock", advice) from None
+        what = str(error).splitlines()[0].rstrip(".")
+        raise runtime.MachineError(
+            f"on this machine's own ranks, {what}. The same code finishes on {ranks} emulated ranks, which hold it to "
+            f"NCCL's rules.\n{UNKNOWN}\n\n{getattr(error, 'where', error)}"
+        ) from None
+
+
+def _groups_made(rank: int, harness: Answer, *args: Any) -> int:
+    """Real ranks wait for each other to make a group, and emulated ones do not, so those are compared afterwards."""
+    import torch.distributed as dist
+
+    with patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        harness(rank, *args)
+    asked = [dict(zip(["ranks"], each.args, strict=False), **each.kwargs) for each in new_group.call_args_list]
+    shared = [
+        each["ranks"] for each in asked if each.get("ranks") is not None and not each.get("use_local_synchronization")
+    ]
+    return hash(tuple(tuple(sorted(members)) for members in shared))
 
 
 def _run(harness: Answer, args: tuple[Any, ...], **where: Any) -> runtime.Results[Any]:
     try:
         outcomes = runtime.run(_guarded, harness, *args, timeout=DEADLINE, **where)
-    except runtime.RanksStuck as error:
-        advice = "The ranks never finished. Every rank must make the same collective calls, in the same order."
-        raise Mistake("deadlock", f"{advice}\n{error}") from None
     except runtime.RankError as error:
         if error.error_type == Mistake.__name__:
             name, _, feedback = error.error_message.partition(": ")
             raise Mistake(name, f"On rank {error.rank}: {feedback}") from None
+        if isinstance(error, runtime.MachineError) or reports.is_not_own_failure(error.error_message):
+            raise
         raise _named(error.error_type, error.error_message, str(error)) from None
-    except runtime.MachineError:
-        raise  # no fault of the learner's
-    except runtime.RunError as error:
-        advice = "A rank stopped dead. The usual cause is tensors whose size or type differs between ranks."
-        raise Mistake("rank-died", f"{advice}\n{error}") from None
     if any(outcome is Unsolved for outcome in outcomes):
         raise Unsolved
     return outcomes
@@ -90,6 +131,11 @@ def _guarded(rank: int, harness: Answer, *args: Any) -> Any:
     except Unsolved:
         # Returned, not raised: an exception would cost the group a restart at every untouched stub.
         return Unsolved
+    except Mistake as mistake:
+        # NCCL's failures, and other ranks', come out of the learner's own calls.
+        if mistake.__context__ and reports.is_not_own_failure(str(mistake.__context__)):
+            raise mistake.__context__ from None
+        raise
 
 
 def _refuse_schedule(schedule: object) -> NoReturn:

@@ -10,6 +10,7 @@ from coursekit.errors import InputError
 from coursekit.exercises import labs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.verdicts import CheckFailed, Mistake, Unsolved, Verdict
+from coursekit.runtime.errors import MachineError, brief_interrupt
 
 
 class Lab:
@@ -39,8 +40,12 @@ class Lab:
             raise InputError(f"exercise {exercise} has hints 1 to {len(hints)}, and no hint {number!r}.")
         return hints[number - 1]
 
+    @brief_interrupt()
     def judge(self, exercise: str, answer: Answer) -> Verdict:
-        """Call the learner's function on fresh inputs, and say how it did. Nothing is printed or remembered."""
+        """Call the learner's function on fresh inputs, and say how it did. Nothing is printed or remembered.
+
+        Raises `runtime.MachineError` if the machine fails, since that is no verdict on the answer.
+        """
         check = self._find(exercise).check
         try:
             if not callable(answer):
@@ -54,7 +59,11 @@ class Lab:
 
     def check(self, exercise: str, answer: Answer) -> None:
         """Judge an answer and print the verdict. A failure raises only if COURSEKIT_STRICT_CHECKS is 1."""
-        verdict = self._latest[exercise] = self.judge(exercise, answer)
+        try:
+            verdict = self.judge(exercise, answer)
+        except MachineError as error:
+            verdict = Verdict(exercise=exercise, status="unchecked", feedback=f"Why: {error}")
+        self._latest[exercise] = verdict
         if verdict.status != "passed" and os.environ.get("COURSEKIT_STRICT_CHECKS") == "1":
             raise CheckFailed(str(verdict))
         print(verdict)

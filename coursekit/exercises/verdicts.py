@@ -4,21 +4,32 @@ from dataclasses import dataclass
 from textwrap import fill, indent
 from typing import Literal
 
+_HEADLINES = {
+    "passed": "✓ {} passed.",
+    "unsolved": "○ {} is not solved yet.",
+    "wrong": "✗ {} is not right yet.",
+    "unchecked": "! {} could not be checked. The machine failed, which says nothing against your answer.",
+}
+
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """The outcome of one check. `mistake` is a short fixed name, such as `bits-for-bytes`, for a wrong answer."""
+    """The outcome of one check. `mistake` is a short fixed name, such as `bits-for-bytes`, for a wrong answer.
+
+    A check that the machine could not finish is `unchecked`. Only `Lab.check` concludes that: `Lab.judge` raises.
+    """
 
     exercise: str
-    status: Literal["passed", "unsolved", "wrong"]
+    status: Literal["passed", "unsolved", "wrong", "unchecked"]
     mistake: str | None = None
     feedback: str = ""
 
     def __str__(self) -> str:
-        headline = {"passed": "✓ {} passed.", "unsolved": "○ {} is not solved yet.", "wrong": "✗ {} is not right yet."}
         # Indented lines are source code, and keep their shape.
         lines = [line if line.startswith(" ") else fill(line, 86) for line in self.feedback.splitlines()]
-        return "\n".join([headline[self.status].format(f"Exercise {self.exercise}"), *(indent(x, "  ") for x in lines)])
+        return "\n".join(
+            [_HEADLINES[self.status].format(f"Exercise {self.exercise}"), *(indent(x, "  ") for x in lines)]
+        )
 
 
 class CheckFailed(AssertionError):

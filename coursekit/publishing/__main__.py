@@ -45,6 +45,9 @@ def _parser() -> argparse.ArgumentParser:
     solutions.add_argument("--scripts", action="store_true", help="run them as scripts even if Jupyter is installed")
     solutions.set_defaults(run=_run_solutions)
 
+    gpu_test = commands.add_parser("gpu-test", help="run the doctor, the runtime's tests and the labs, and report")
+    gpu_test.set_defaults(run=_gpu_test)
+
     commands.add_parser("site", help=f"build the site in {SITE}; any warning fails").set_defaults(run=_site)
 
     pdf = commands.add_parser("pdf", help=f"print the chapters, labs and appendix as {PDF}")
@@ -90,7 +93,13 @@ def _scripts(root: Path, options: argparse.Namespace) -> int:
 def _run_solutions(root: Path, options: argparse.Namespace) -> int:
     from coursekit.publishing.solutions import run_solutions
 
-    return 0 if run_solutions(root, as_scripts=options.scripts) else 1
+    return int(any(run.failure for run in run_solutions(root, as_scripts=options.scripts)))
+
+
+def _gpu_test(root: Path, options: argparse.Namespace) -> int:
+    from coursekit.publishing.node_report import check_node
+
+    return 0 if check_node(root) else 1
 
 
 def _site(root: Path, options: argparse.Namespace) -> int:

@@ -9,9 +9,9 @@
 
 Importing this package imports no torch, and nothing in it starts CUDA in the calling process.
 
-To follow a call, read `running`, then `detection` and `selection` (where the ranks go), `pool` and `group` (the
-caller's side), `launcher` and `server` (forking), and `worker` and `joining` (a rank's side). `rank` has the timer of
-chapter 2, and `schedules` runs the algorithms of chapters 3 and 9.
+To follow a call, read `running`, then `detection`, `selection` and `trial` (where the ranks go), `pool` and `group`
+(the caller's side), `launcher` and `server` (forking), and `worker` and `joining` (a rank's side). `rank` has the timer
+of chapter 2, and `schedules` runs the algorithms of chapters 3 and 9.
 """
 
 from coursekit.runtime.detection import machine

@@ -5,30 +5,27 @@ import sys
 from dataclasses import replace
 from functools import cache
 
-from coursekit.provenance import Origin
-from coursekit.runtime import gpu_advice, hardware, selection
-from coursekit.runtime.errors import NoAccess, RanksStuck, RunError
-from coursekit.runtime.hardware import TorchFacts
-from coursekit.runtime.plans import Plan, inheritable, make_plan
+from coursekit.runtime import gpu_advice, hardware, selection, trial
+from coursekit.runtime.errors import RanksStuck, RunError, brief_interrupt
+from coursekit.runtime.gpu_advice import Advice
+from coursekit.runtime.hardware import GpuVariables, TorchFacts
+from coursekit.runtime.plans import inheritable, make_plan
 from coursekit.runtime.pool import Pool, pool
-from coursekit.runtime.rank import device
 from coursekit.runtime.selection import Machine, Placement, Wishes
 from coursekit.runtime.slurm.setting import VARIABLE, Setting, read_setting
 
 _CUDA_SECONDS = 120.0
-# Each covers one stage: starting two CUDA contexts and NCCL, then a few transfers.
-_SHARED_START_SECONDS = 25.0
-_SHARED_TRIAL_SECONDS = 10.0
 
 known_inside_rank: Machine | None = None  # a rank is told the caller's answer
 
 
+@brief_interrupt()
 def machine() -> Machine:
     """The backend, rank count and sizes that suit this computer, or the Slurm job. The first call takes seconds."""
     if known_inside_rank:
         return known_inside_rank
     wishes, slurm = selection.read_wishes(os.environ), read_setting(os.environ)
-    return _detect_in_job(wishes, slurm) if slurm else _detect(wishes, os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return _detect_in_job(wishes, slurm) if slurm else _detect(wishes, hardware.gpu_variables())
 
 
 def pool_for(slurm: Setting | None) -> Pool:
@@ -47,20 +44,18 @@ def place(ranks: int | None) -> Placement:
 
 
 @cache
-def _detect(wishes: Wishes, visible: str | None) -> Machine:
-    torch = torch_facts(wishes.backend != "gloo", visible)
-    advice = cache(lambda: gpu_advice.why_no_gpu(torch, hardware.probe_driver(), visible))
+def _detect(wishes: Wishes, variables: GpuVariables) -> Machine:
+    torch = torch_facts(wishes.backend != "gloo", variables)
     chosen = selection.choose(
         wishes,
         torch,
         cores=hardware.usable_cores(),
         cpu=hardware.cpu_description(),
-        why_no_gpu=lambda: advice().cause,
-        try_sharing=try_sharing,
+        why_no_gpu=lambda: gpu_advice.why_no_gpu(torch, hardware.probe_driver(), variables),
+        try_nccl=lambda placement: trial.try_nccl(pool(), placement, inheritable(os.environ)),
     )
-    # A laptop with no GPU needs no warning.
-    if chosen.fallback and wishes.backend == "auto" and (torch.usable_gpus or advice().fix):
-        _announce(chosen.fallback)
+    if chosen.fix:  # a laptop with no GPU needs no warning
+        _announce(chosen.fallback, chosen.workaround, chosen.fix)
     return chosen
 
 
@@ -81,33 +76,36 @@ def _detect_in_job(wishes: Wishes, slurm: Setting) -> Machine:
         cores=min(slurm.cpus, job.nodes[0].cores),
         cpu=job.nodes[0].cpu,
         why_no_gpu=lambda: (
-            f"in the Slurm job {why_no_gpu}" if slurm.asks_for_gpus else f"{VARIABLE} has no --gpus-per-node"
+            Advice(f"in the Slurm job {why_no_gpu.cause}", why_no_gpu.fix)
+            if slurm.asks_for_gpus
+            else Advice(f"{VARIABLE} has no --gpus-per-node")
         ),
-        try_sharing=try_sharing,
+        try_nccl=lambda placement: trial.try_nccl(job, placement, inherited, slurm.nodes),
         nodes=slurm.nodes,
         site="Slurm, 1 node, " if slurm.nodes == 1 else f"Slurm, {slurm.nodes} nodes, ",
     )
-    if chosen.fallback and wishes.backend == "auto":
-        _announce(chosen.fallback)
+    if chosen.workaround or (chosen.fallback and wishes.backend == "auto"):
+        _announce(chosen.fallback, chosen.workaround, chosen.fix)
     return chosen
 
 
-def _probe_node(rank: int, look_for_gpus: bool) -> tuple[TorchFacts, str]:
-    """Runs on one rank of each node. The text says why it has no usable GPU."""
+def _probe_node(rank: int, look_for_gpus: bool) -> tuple[TorchFacts, Advice]:
+    """Runs on one rank of each node. The advice says why it has no usable GPU."""
     torch = hardware.probe_torch(rank, look_for_gpus)
     if torch.usable_gpus or not look_for_gpus:
-        return torch, ""
-    return torch, gpu_advice.why_no_gpu(torch, hardware.probe_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")).cause
+        return torch, Advice("")
+    return torch, gpu_advice.why_no_gpu(torch, hardware.probe_driver(), hardware.gpu_variables())
 
 
 @cache
-def _announce(reason: str) -> None:
-    print(f"coursekit: using gloo on the CPU, because {reason}.", file=sys.stderr)
+def _announce(fallback: str, workaround: str = "", fix: str = "") -> None:
+    news = workaround or f"using gloo on the CPU, because {fallback}."
+    print(f"coursekit: {news} {fix}".rstrip(), file=sys.stderr)
 
 
 @cache
-def torch_facts(look_for_gpus: bool, visible: str | None) -> TorchFacts:
-    """`visible` is CUDA_VISIBLE_DEVICES, on which the answer depends."""
+def torch_facts(look_for_gpus: bool, variables: GpuVariables) -> TorchFacts:
+    """The answer depends on `variables`, which the probe inherits."""
     plan = make_plan(None, 1, inherited=os.environ)
     try:
         facts: TorchFacts = (
@@ -119,49 +117,6 @@ def torch_facts(look_for_gpus: bool, visible: str | None) -> TorchFacts:
         if not look_for_gpus or (error.rank is None and not isinstance(error, RanksStuck)):
             raise
         # A broken driver can hang or crash the process that asks it anything.
-        without = torch_facts(False, visible)
-        return TorchFacts(without.version, without.cuda, cuda_error=f"the probe did not finish: {_summary(error)}")
+        without = torch_facts(False, variables)
+        return replace(without, cuda_error=f"the probe did not finish: {str(error).splitlines()[0].rstrip('.')}")
     return facts
-
-
-def try_sharing(gpu: int) -> str:
-    """What goes wrong when two NCCL ranks share a GPU, which NCCL does not promise to allow. Empty if nothing."""
-    plan = make_plan(Origin.NCCL_SHARED_GPU, 2, (gpu, gpu), inherited=_inherited())
-    return trial(plan, start_timeout=_SHARED_START_SECONDS, timeout=_SHARED_TRIAL_SECONDS)
-
-
-def trial(plan: Plan, *, start_timeout: float, timeout: float) -> str:
-    try:
-        pool_for(read_setting(os.environ)).call(
-            plan, _exchange_and_reduce, timeout=timeout, start_timeout=start_timeout, environment=_inherited()
-        )
-    except NoAccess:
-        raise
-    except RunError as error:
-        return _summary(error)
-    return ""
-
-
-def _inherited() -> dict[str, str]:
-    return inheritable(os.environ, remote=read_setting(os.environ) is not None)
-
-
-def _exchange_and_reduce(rank: int) -> None:
-    import torch
-    import torch.distributed as dist
-
-    mine = torch.full([1 << 20], rank + 1.0, device=device())
-    theirs = torch.zeros_like(mine)
-    for work in dist.batch_isend_irecv(
-        [dist.P2POp(dist.irecv, theirs, 1 - rank), dist.P2POp(dist.isend, mine, 1 - rank)]
-    ):
-        work.wait()
-    dist.all_reduce(mine)
-    if not (bool((theirs == 2 - rank).all()) and bool((mine == 3).all())):
-        raise RuntimeError("wrong values arrived")
-
-
-def _summary(error: RunError) -> str:
-    warning = next((line for log in error.nccl_log for line in log.splitlines() if "NCCL WARN" in line), None)
-    headline = str(error).splitlines()[0].rstrip(".")
-    return f"{headline}; NCCL said: {warning.partition('NCCL WARN')[2].strip()}" if warning else headline

@@ -1,6 +1,10 @@
 """The ways in which a run can fail."""
 
-from collections.abc import Sequence
+import traceback
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from coursekit.runtime.frames import Frame, describe, own_frames
 
 
 class RunError(RuntimeError):
@@ -23,6 +27,11 @@ class RunError(RuntimeError):
 class MachineError(RunError):
     """The ranks could not start, or NCCL, a GPU or the system failed under them. That says nothing about their code."""
 
+    @property
+    def cause(self) -> str:
+        """The message's first line, as a clause."""
+        return str(self).partition("\n")[0].rstrip(".")
+
 
 class NoAccess(MachineError):
     """A turn or a Slurm job could not be had, or was taken away."""
@@ -39,10 +48,33 @@ class RankError(RunError):
         self.error_message = error_message
 
 
-class RanksStuck(RunError):
-    """The deadline passed while the ranks in `stuck` were still running. Those in `returned` had finished."""
+class BackendError(MachineError, RankError):
+    """A rank raised because the machine failed in the middle of its call."""
 
-    def __init__(self, message: str, *, stuck: Sequence[int] = (), returned: Sequence[int] = ()) -> None:
+
+class RanksStuck(RunError):
+    """The deadline passed while the ranks in `stuck` were still running. Those in `returned` had finished.
+
+    `where` is the part of the message that shows each rank's line.
+    """
+
+    def __init__(
+        self, message: str, *, stuck: Sequence[int] = (), returned: Sequence[int] = (), where: str = ""
+    ) -> None:
         super().__init__(message)
+        self.where = where
         self.stuck = tuple(stuck)
         self.returned = tuple(returned)
+
+
+@contextmanager
+def brief_interrupt() -> Iterator[None]:
+    """Have IPython show an interrupt as the learner's own lines, without the course's frames around them."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        walked = traceback.walk_tb(interrupt.__traceback__)
+        frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+        where = f": your code had got to\n{describe(frames)}" if own_frames(frames) else ""
+        vars(interrupt)["_render_traceback_"] = f"\x1b[31mKeyboardInterrupt\x1b[39m{where}".splitlines
+        raise

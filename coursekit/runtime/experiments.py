@@ -15,7 +15,7 @@ def experiment(name: str) -> Iterator[None]:
     try:
         yield
     except (MachineError, RanksStuck) as error:
-        reason = str(error) if isinstance(error, MachineError) else str(error).splitlines()[0]
+        reason = str(error).partition("\n\n")[0]  # the cause and its fix, without each rank's position
         say_skipped(f'this machine cannot run "{name}": {reason}')
 
 

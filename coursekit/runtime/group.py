@@ -6,7 +6,6 @@ import sys
 import time
 from collections.abc import Callable, Container
 from multiprocessing.connection import wait
-from textwrap import indent
 
 from coursekit.runtime import reports
 from coursekit.runtime.emulation.protocol import Report
@@ -42,20 +41,20 @@ class Group:
         self._module_stamps: dict[str, tuple[int, int] | None] = {}
         self._imported_from: tuple[str, list[str]] | None = None
 
-    def start(self, environment: dict[str, str], timeout: float) -> None:
+    def start(self, environment: dict[str, str], timeout: float, first_call_timeout: float) -> None:
+        """The ranks join the group, and then try one all-reduce, at which NCCL connects them."""
         for rank in range(self.plan.ranks):
             self._channels.append(self._launcher.fork(self.plan, rank, self._folder))
             self._channels[-1].settimeout(_TRANSFER_SECONDS)
-        try:
-            self._exchange(environment, timeout)
-        except RunError as error:
-            why = f"they had not connected after {timeout:g} s." if isinstance(error, RanksStuck) else str(error)
-            logs = self._transcript.nccl_log()
-            warnings = [line for log in logs for line in log.splitlines() if "NCCL WARN" in line][:4]
-            said = "\nNCCL said:\n" + indent("\n".join(warnings), "  ") if warnings else ""
-            failure = RunError(f"the {self.plan.backend} ranks could not start: {why}{said}", rank=error.rank)
-            failure.nccl_log = logs
-            raise failure from None
+        for message, seconds, late in (
+            (environment, timeout, "they had not connected"),
+            (None, first_call_timeout, "their first all-reduce had not finished"),
+        ):
+            try:
+                self._exchange(message, seconds)
+            except RunError as error:
+                why = f"{late} after {seconds:g} s" if isinstance(error, RanksStuck) else str(error)
+                raise reports.cannot_start(self.plan.backend, why, self._transcript.nccl_log(), error.rank) from None
 
     def call(
         self, call: Call, timeout: float, referee: Referee | None = None
@@ -68,6 +67,7 @@ class Group:
             output = self._transcript.finish_call()
             if isinstance(error, RunError):
                 error.output, error.nccl_log = output, self._transcript.nccl_log()
+                raise reports.with_blame(error) from None
             raise
         return [reply.value for reply in replies], self._transcript.finish_call(), self._transcript.nccl_log()
 

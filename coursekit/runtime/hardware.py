@@ -10,8 +10,14 @@ import subprocess
 import warnings
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeAlias
 
 _CGROUP = Path("/sys/fs/cgroup")
+AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
+# The graphics in a Ryzen processor, which a laptop's owner should not be told to install ROCm for.
+_INTEGRATED = re.compile(r"gfx(80[12]|90[29c]|103[3567]|1103|115\d)")
+VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
+GpuVariables: TypeAlias = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -28,11 +34,25 @@ class Gpu:
 @dataclass(frozen=True)
 class TorchFacts:
     version: str
-    cuda: str | None = None  # the CUDA version that it was built for
+    cuda: str | None = None  # the version of CUDA, or of ROCm, that it was built for
     nccl: str | None = None
     architectures: tuple[str, ...] = ()
     gpus: tuple[Gpu, ...] = ()
     cuda_error: str = ""
+    rocm: bool = False
+
+    @property
+    def build(self) -> str:
+        return f"{'ROCm' if self.rocm else 'CUDA'} {self.cuda}"
+
+    @property
+    def library(self) -> str:
+        """torch calls AMD's RCCL "nccl" too."""
+        return f"{'RCCL' if self.rocm else 'NCCL'} {self.nccl}"
+
+    @property
+    def smi(self) -> str:
+        return "amd-smi" if self.rocm else "nvidia-smi"
 
     @property
     def usable_gpus(self) -> tuple[Gpu, ...]:
@@ -41,11 +61,17 @@ class TorchFacts:
 
 @dataclass(frozen=True)
 class DriverFacts:
-    """What nvidia-smi reports. Every field is empty where it is not installed."""
+    """What nvidia-smi, or AMD's kernel driver, reports. Every field is empty where there is neither."""
 
     gpus: tuple[str, ...] = ()
     version: str = ""
     error: str = ""
+    amd: bool = False
+
+
+def gpu_variables() -> GpuVariables:
+    """The settings that decide which GPUs torch finds."""
+    return tuple((name, os.environ[name]) for name in (*VISIBILITY, "HSA_OVERRIDE_GFX_VERSION") if name in os.environ)
 
 
 def probe_torch(rank: int = 0, look_for_gpus: bool = True, only: int | None = None) -> TorchFacts:
@@ -56,7 +82,9 @@ def probe_torch(rank: int = 0, look_for_gpus: bool = True, only: int | None = No
     import torch
     import torch.distributed as dist
 
-    facts = TorchFacts(str(torch.__version__), cuda=torch.version.cuda or torch.version.hip)
+    facts = TorchFacts(
+        str(torch.__version__), cuda=torch.version.cuda or torch.version.hip, rocm=bool(torch.version.hip)
+    )
     if not facts.cuda or not look_for_gpus:
         return facts
     if dist.is_nccl_available():
@@ -95,6 +123,22 @@ def find_nvidia_smi() -> str | None:
 
 
 def probe_driver(timeout: float = 20) -> DriverFacts:
+    nvidia = _ask_nvidia_smi(timeout)
+    return DriverFacts(amd, amd=True) if not nvidia.gpus and (amd := _amd_gpus()) else nvidia
+
+
+def _amd_gpus() -> tuple[str, ...]:
+    """From the kernel, since ROCm's own tools may be just what is missing."""
+    targets = []
+    for file in sorted(AMD_NODES.glob("*/properties")):
+        with contextlib.suppress(OSError):  # a container may not read those of GPUs that it was not given
+            # Two decimal digits for each part of the name. CPUs are listed too, with 0.
+            if found := re.search(r"^gfx_target_version (\d+)(\d\d)(\d\d)$", file.read_text(), re.MULTILINE):
+                targets.append(f"gfx{found[1]}{int(found[2]):x}{int(found[3]):x}")
+    return tuple(f"AMD GPU ({target})" for target in targets if not _INTEGRATED.fullmatch(target))
+
+
+def _ask_nvidia_smi(timeout: float) -> DriverFacts:
     if not (program := find_nvidia_smi()):
         return DriverFacts()
     command = [program, "--query-gpu=name,driver_version", "--format=csv,noheader"]

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from coursekit.runtime.rank import check_group
-
 
 def join(store: Any, rank: int, ranks: int, *, gpu: int | None, timeout: timedelta) -> None:
+    """Follow this with a collective: with that as the group's first call, a batch of sends need not involve all."""
     if gpu is None:
         calm_scheduling()
         dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
@@ -20,8 +19,6 @@ def join(store: Any, rank: int, ranks: int, *, gpu: int | None, timeout: timedel
         device = torch.device("cuda", gpu)
         torch.cuda.set_device(device)
         dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks, timeout=timeout, device_id=device)
-    # With a collective as the group's first call, a later batch of sends need not involve every rank.
-    check_group(rank)
 
 
 def calm_scheduling() -> None:

@@ -141,7 +141,7 @@ class Launcher:
                 log = "\n".join(self._log.read().decode(errors="replace").splitlines()[-8:])
             self.close()
             what = "has gone" if self.root else "could not import torch"
-            raise RunError(f"the process that starts the ranks {what}.\n{log}".rstrip()) from None
+            raise MachineError(f"the process that starts the ranks {what}.\n{log}".rstrip()) from None
         except BaseException:
             self.close()
             raise

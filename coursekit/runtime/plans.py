@@ -6,18 +6,20 @@ from dataclasses import dataclass
 
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
+from coursekit.runtime.hardware import VISIBILITY
 
 # Read when a process starts or imports torch, so a change needs a new fork server.
 _READ_AT_IMPORT = (
     *("LD_", "DYLD_", "OMP_", "MKL_", "OPENBLAS_", "MALLOC_", "PYTHONHASHSEED", "PYTORCH_"),
     *("TORCH_LOGS", "TORCH_CPP_LOG_LEVEL", "TORCH_DISTRIBUTED_DEBUG", "TORCH_SHOW_CPP"),
+    *("HIP_", "HSA_", "ROCR_", "ROCM_", "AMD_", "GPU_"),
 )
 # Read once per process or per communicator, so a change needs a new group.
-_READ_AT_START = (*_READ_AT_IMPORT, "NCCL_", "TORCH_", "GLOO_", "CUDA_", "CUBLAS_", "NVIDIA_", "HIP_", "UCX_", "FI_")
+_READ_AT_START = (*_READ_AT_IMPORT, "NCCL_", "RCCL_", "TORCH_", "GLOO_", "CUDA_", "CUBLAS_", "NVIDIA_", "UCX_", "FI_")
 _SET_BY_THE_RUNTIME = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "NCCL_DEBUG_FILE")
 # NCCL_COMM_ID fixes an address and a port. The rest would make a rank believe that torchrun had started it.
 _NOT_INHERITED = ("NCCL_COMM_ID", "MASTER_ADDR", "MASTER_PORT", *_SET_BY_THE_RUNTIME)
-_OF_THE_NODE = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "GPU_DEVICE_ORDINAL", "HOSTNAME", "TMPDIR")
+_OF_THE_NODE = (*VISIBILITY, "GPU_DEVICE_ORDINAL", "HOSTNAME", "TMPDIR")
 # Two ranks that claim different hosts pass NCCL's check for a duplicate GPU. Only sockets can then join them.
 _SHARED_GPU = {
     "NCCL_P2P_DISABLE": "1",
@@ -87,8 +89,6 @@ def make_plan(
     loopback = "lo" if platform == "linux" else "lo0"
     # One thread a rank, as under torchrun. It also leaves the fork server with no threads to lose in a fork.
     settings = {"OMP_NUM_THREADS": "1"}
-    if gpus:
-        settings["NCCL_DEBUG"] = "INFO"
     settings |= {
         name: value
         for name, value in inherited.items()
@@ -100,10 +100,20 @@ def make_plan(
         if gpus:
             settings["NCCL_SOCKET_IFNAME"] = loopback
     if gpus:
-        settings["NCCL_RAS_ENABLE"] = "0"
+        settings |= {"NCCL_RAS_ENABLE": "0"} | _full_log(settings)
     if origin is Origin.NCCL_SHARED_GPU:
         settings |= _SHARED_GPU
     return Plan(origin, ranks, gpus, tuple(sorted((settings | _checked(env)).items())), refereed, nodes)
+
+
+def _full_log(inherited: Mapping[str, str]) -> dict[str, str]:
+    """The log goes to a file, and the labs read it. So the caller's settings may add to it, but never take away."""
+    settings = {} if inherited.get("NCCL_DEBUG", "").upper() == "TRACE" else {"NCCL_DEBUG": "INFO"}
+    if (listed := inherited.get("NCCL_DEBUG_SUBSYS")) is not None:
+        names = [name for name in listed.removeprefix("^").upper().split(",") if name not in ("", "INIT", "ENV")]
+        # A list that starts with ^ names what to leave out.
+        settings["NCCL_DEBUG_SUBSYS"] = "^" + ",".join(names) if listed[:1] == "^" else ",".join(["INIT,ENV", *names])
+    return settings
 
 
 def belongs_to_node(name: str) -> bool:
@@ -133,6 +143,6 @@ def _checked(env: Mapping[str, object] | None) -> dict[str, str]:
             raise InputError(f"env: the value of {name} must be text or a number, not {value!r}.")
         if name in _SET_BY_THE_RUNTIME:
             raise InputError(f"env cannot set {name}: the runtime sets it for each rank.")
-        if name in ("CUDA_VISIBLE_DEVICES", "COURSEKIT_BACKEND", "COURSEKIT_RANKS"):
+        if name in (*VISIBILITY, "COURSEKIT_BACKEND", "COURSEKIT_RANKS"):
             raise InputError(f"env cannot set {name}, which decides where the ranks run. Set it in os.environ.")
     return {name: str(int(value) if isinstance(value, bool) else value) for name, value in env.items()}

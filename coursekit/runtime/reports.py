@@ -5,8 +5,10 @@ import signal
 from collections.abc import Mapping, Sequence
 from textwrap import indent
 
-from coursekit.runtime.errors import RankError, RanksStuck, RunError
+from coursekit.runtime import nccl_advice
+from coursekit.runtime.errors import BackendError, MachineError, RankError, RanksStuck, RunError
 from coursekit.runtime.frames import Frame, describe, own_frames
+from coursekit.runtime.gpu_advice import Advice
 from coursekit.runtime.messages import Died, Raised, Reply
 
 Outcomes = Mapping[int, Reply | Died]
@@ -21,6 +23,17 @@ _HINTS = {
     "must be contiguous": "Call .contiguous() on a slice or a transpose before sending it.",
     "preamble.length": "The ranks passed tensors of different sizes or types to the same operation.",
 }
+_STUCK_ADVICE = (
+    "Every rank must call the same collectives in the same order, and every send needs its receive. "
+    "If the work is only slow, pass a longer timeout."
+)
+# Ways of ending that no Python code brings on itself.
+_FROM_OUTSIDE = {
+    "was killed by SIGTERM": "Something else on this machine ended it. Try again.",
+    "was killed by SIGBUS": f"A full /dev/shm does this. {nccl_advice.SMALL_SHARED_MEMORY.fix}",
+    "was killed by SIGKILL": "The system does this when memory runs out. Try smaller tensors or fewer ranks.",
+    "ended unexpectedly": "The process that starts the ranks has gone. Try again.",
+}
 
 
 def lost_a_peer(outcome: Reply | Died) -> bool:
@@ -30,6 +43,11 @@ def lost_a_peer(outcome: Reply | Died) -> bool:
     raised = outcome.raised
     from_torch = raised is not None and re.match("RuntimeError|Dist", raised.type_name)
     return bool(raised and from_torch and _LOST_PEER.search(raised.message))
+
+
+def is_not_own_failure(message: str) -> bool:
+    """Whether an error inside a rank comes from the machine or from another rank."""
+    return bool(_LOST_PEER.search(message) or nccl_advice.machine_fault(message))
 
 
 def failures(outcomes: Outcomes) -> dict[int, Reply | Died]:
@@ -60,6 +78,45 @@ def failure(outcomes: Outcomes) -> RunError:
     )
 
 
+def with_blame(error: RunError) -> RunError:
+    """`error`, or a `MachineError` that leads with the cause if its text or NCCL's log shows the machine at fault."""
+    if isinstance(error, MachineError):
+        return error
+    warnings = nccl_advice.warnings_in(error.nccl_log)
+    said = error.error_message if isinstance(error, RankError) else str(error)
+    advice = None if isinstance(error, RanksStuck) else nccl_advice.machine_fault(said)
+    # NCCL's proxy thread may fail with nothing but a line in the log, and leave its rank waiting.
+    if advice or not isinstance(error, RankError) or "NCCL" in said:
+        advice = nccl_advice.known_cause("\n".join(warnings)) or advice
+    if advice is None and isinstance(error, RankError) and "remote process exit" in said:
+        advice = Advice("NCCL lost a connection, though every rank was alive", nccl_advice.UNKNOWN)
+    if advice is None:
+        return error
+    details = str(error).removesuffix(_STUCK_ADVICE)
+    message = _paragraphs(f"{advice.cause}.\n{advice.fix}", f"In detail, {details}", _quoted(warnings))
+    blamed = BackendError(message) if isinstance(error, RankError) else MachineError(message)
+    vars(blamed).update(vars(error))
+    return blamed
+
+
+def cannot_start(backend: str, what_happened: str, nccl_log: tuple[str, ...], rank: int | None) -> MachineError:
+    """No code of the learner's has run yet, so whatever happened is the machine's doing."""
+    warnings = nccl_advice.warnings_in(nccl_log)
+    headline, _, details = what_happened.partition("\n")
+    if advice := nccl_advice.known_cause("\n".join([what_happened, *warnings])):
+        details = f"In detail, {what_happened}"
+    else:
+        advice = Advice(headline.rstrip("."), nccl_advice.UNKNOWN)
+    opening = f"the {backend} ranks could not start: {advice.cause}.\n{advice.fix}"
+    error = MachineError(_paragraphs(opening, details.strip("\n"), _quoted(warnings)), rank=rank)
+    error.nccl_log = nccl_log
+    return error
+
+
+def _quoted(warnings: Sequence[str]) -> str:
+    return "NCCL said:\n" + indent("\n".join(warnings[:4]), "  ") if warnings else ""
+
+
 def _headline(error: Raised) -> str:
     message = error.message if len(error.message) <= _MOST_MESSAGE else f"{error.message[:_MOST_MESSAGE]} ..."
     return f"{error.type_name}: {message}" if message else error.type_name
@@ -72,24 +129,18 @@ def _died(rank: int, died: Died) -> RunError:
         how = f"exited with status {died.status}"
     else:
         how = f"was killed by {next((known.name for known in signal.Signals if known == -died.status), 'a signal')}"
-    hint = _hint(died.log)
-    if died.status == -signal.SIGKILL:
-        hint = "The system does this when memory runs out. Try smaller tensors or fewer ranks."
+    hint = _FROM_OUTSIDE.get(how) or _hint(died.log)
     log = "\n".join(line[:400] for line in died.log.strip().splitlines()[-12:])
     last_words = log and f"Its standard error ends:\n{indent(log, '  ')}"
-    return RunError(_paragraphs(f"rank {rank} {how}.", describe(died.frames), last_words, hint), rank=rank)
+    kind = MachineError if how in _FROM_OUTSIDE else RunError
+    return kind(_paragraphs(f"rank {rank} {how}.", describe(died.frames), last_words, hint), rank=rank)
 
 
 def stuck(stacks: Mapping[int, Sequence[Frame]], returned: Sequence[int], timeout: float) -> RanksStuck:
     """The error for a deadline that passed."""
-    advice = (
-        "Every rank must call the same collectives in the same order, and every send needs its receive. "
-        "If the work is only slow, pass a longer timeout."
-    )
     headline = f"{name_ranks(sorted(stacks))} did not finish within {timeout:g} s."
-    return RanksStuck(
-        _paragraphs(headline, positions(stacks, returned), advice), stuck=sorted(stacks), returned=returned
-    )
+    where = positions(stacks, returned)
+    return RanksStuck(_paragraphs(headline, where, _STUCK_ADVICE), stuck=sorted(stacks), returned=returned, where=where)
 
 
 def positions(stacks: Mapping[int, Sequence[Frame]], returned: Sequence[int]) -> str:

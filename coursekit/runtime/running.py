@@ -1,7 +1,6 @@
 """`run`: one function, on every rank."""
 
 import inspect
-import math
 import os
 from collections.abc import Callable, Mapping
 from numbers import Real
@@ -11,10 +10,10 @@ from coursekit.errors import InputError
 from coursekit.runtime import detection
 from coursekit.runtime.emulation.referee import Referee
 from coursekit.runtime.emulation.venues import emulated_machine, wants_strict
-from coursekit.runtime.errors import RunError
+from coursekit.runtime.errors import RunError, brief_interrupt
 from coursekit.runtime.plans import inheritable, make_plan
 from coursekit.runtime.results import Results
-from coursekit.runtime.selection import Machine, Placement, place
+from coursekit.runtime.selection import Machine, Placement, place, read_timeout
 from coursekit.runtime.slurm.setting import read_setting
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def run(
     With `COURSEKIT_SLURM` set, ranks that are not emulated run in a Slurm job. Otherwise a run on GPUs waits its turn.
 
     Raises `RankError` if a rank raises, `RanksStuck` at the deadline, and their base, `RunError`, if a rank dies.
-    `NoAccess`, also a `RunError`, means that there was no turn or job to run in.
+    `MachineError`, also a `RunError`, means that the machine failed, or had no turn or job to run in (`NoAccess`).
     """
     if detection.known_inside_rank is not None:
         raise InputError("a rank cannot start ranks of its own: call run and sweep from the notebook or script.")
@@ -61,7 +60,7 @@ def run(
             placement.origin,
             placement.ranks,
             placement.gpus,
-            inherited=inherited,
+            inherited=inherited | dict(placement.settings),
             env=env,
             refereed=refereed,
             nodes=machine._nodes,
@@ -71,7 +70,8 @@ def run(
         )
     except (RunError, KeyboardInterrupt) as error:
         # The runtime's own frames would bury the learner's line.
-        raise error.with_traceback(None) from None
+        with brief_interrupt():
+            raise error.with_traceback(None) from None
     return Results(
         _values=tuple(values),
         origin=placement.origin,
@@ -103,14 +103,7 @@ def _check_signature(function: Callable[..., Any], args: tuple[Any, ...]) -> Non
 
 def _seconds(timeout: float | None) -> float:
     if timeout is None:
-        text = os.environ.get("COURSEKIT_TIMEOUT", "").strip()
-        try:
-            seconds = float(text or DEFAULT_TIMEOUT)
-        except ValueError:
-            seconds = math.nan
-        if not seconds > 0:
-            raise InputError(f"COURSEKIT_TIMEOUT must be a number of seconds above zero, not {text!r}.")
-        return seconds
+        return read_timeout(os.environ) or DEFAULT_TIMEOUT
     if isinstance(timeout, bool) or not isinstance(timeout, Real) or not timeout > 0:
         raise InputError(f"timeout must be a number of seconds above zero, not {timeout!r}.")
     return float(timeout)

@@ -1,14 +1,16 @@
 """Choosing the backend, the rank count and the sizes, from facts that were gathered elsewhere."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from coursekit.errors import InputError, whole_number
 from coursekit.provenance import Origin
 from coursekit.runtime.errors import MachineError
 from coursekit.runtime.experiments import say_skipped
+from coursekit.runtime.gpu_advice import Advice
 from coursekit.runtime.hardware import Gpu, TorchFacts
 from coursekit.runtime.plans import spread
 from coursekit.units import GiB, MiB, format_size
@@ -40,6 +42,18 @@ def read_wishes(environment: Mapping[str, str]) -> Wishes:
     return Wishes(backend, whole_number(number, "COURSEKIT_RANKS", most=MOST_RANKS))
 
 
+def read_timeout(environment: Mapping[str, str]) -> float | None:
+    if not (text := environment.get("COURSEKIT_TIMEOUT", "").strip()):
+        return None
+    try:
+        seconds = float(text)
+    except ValueError:
+        seconds = math.nan
+    if not seconds > 0:
+        raise InputError(f"COURSEKIT_TIMEOUT must be a number of seconds above zero, not {text!r}.")
+    return seconds
+
+
 class Placement(NamedTuple):
     """Where the ranks of one run go."""
 
@@ -48,17 +62,33 @@ class Placement(NamedTuple):
     gpus: tuple[int, ...]
     description: str
     fallback: str = ""
+    settings: tuple[tuple[str, str], ...] = ()  # without which NCCL does not work here
+
+
+class Trial(NamedTuple):
+    """How a trial of NCCL went. After a `failure`, a `workaround` means that it passed with these `settings`."""
+
+    failure: Advice | None = None
+    workaround: str = ""
+    settings: tuple[tuple[str, str], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """What a lab may assume here. `fallback` says why the ranks are not on GPUs, and is empty when they are."""
+    """What a lab may assume here.
+
+    `fallback` says why the ranks are not on GPUs, and `workaround` what NCCL needed in order to work on them. Either
+    is empty if there is nothing to say. `fix` is what would put that right.
+    """
 
     origin: Origin
     ranks: int
     max_size: int
     description: str
     fallback: str = ""
+    workaround: str = ""
+    fix: str = ""
+    _settings: tuple[tuple[str, str], ...] = ()
     _gpus: tuple[int, ...] = field(default=())
     _cpu_description: str = ""
     _requires_nccl: bool = False
@@ -94,8 +124,8 @@ class Machine:
         if self.fallback:
             lines.append(f"The ranks run on the CPU because {self.fallback}.")
         if self.origin is Origin.NCCL_SHARED_GPU:
-            lines.append("Both ranks share one GPU: NCCL is real, but its timings say nothing about a link.")
-        return "\n".join(lines)
+            lines.append("The ranks share one GPU: NCCL is real, but its timings say nothing about a link.")
+        return "\n".join(filter(None, [*lines, self.workaround, self.fix and f"Fix: {self.fix}"]))
 
 
 def choose(
@@ -104,47 +134,65 @@ def choose(
     *,
     cores: int,
     cpu: str,
-    why_no_gpu: Callable[[], str],
-    try_sharing: Callable[[int], str],
+    why_no_gpu: Callable[[], Advice],
+    try_nccl: Callable[[Placement], Trial],
     nodes: int = 1,
     site: str = "",
 ) -> Machine:
-    """`try_sharing(gpu)` starts two NCCL ranks on one GPU, and returns what went wrong, if anything.
-
-    With several `nodes`, `torch` lists the GPUs of them all. `site` goes before the descriptions.
-    """
+    """With several `nodes`, `torch` lists the GPUs of them all. `site` goes before the descriptions."""
     gpus = torch.usable_gpus
     on_cpu = f"{site}{cpu}, torch {torch.version}"
     ranks = wishes.ranks or min(MOST_RANKS, max(2, len(gpus)))
-    sharing = len(gpus) == 1 and ranks == 2
+    # Each further rank slows a shared GPU down, so more than two share one only where NCCL is required.
+    sharing = len(gpus) == 1 and (ranks == 2 or (ranks > 2 and wishes.backend == "nccl"))
     if wishes.backend == "gloo":
-        obstacle = "COURSEKIT_BACKEND is gloo"
+        obstacle = Advice("COURSEKIT_BACKEND is gloo")
     elif not gpus:
         obstacle = why_no_gpu()
-    elif sharing:
-        failure = try_sharing(gpus[0].index)
-        obstacle = (
-            failure and f"two NCCL ranks could not share the one GPU ({failure}); COURSEKIT_RANKS=1 uses it alone"
-        )
+    elif ranks > len(gpus) and not sharing:
+        obstacle = Advice(_too_few(ranks, len(gpus)), "Lower COURSEKIT_RANKS, or unset it.")
     else:
-        obstacle = _too_few(ranks, len(gpus)) if ranks > len(gpus) else ""
-    if obstacle and wishes.backend == "nccl":
-        raise MachineError(f"COURSEKIT_BACKEND is nccl, but {obstacle}. `coursekit doctor` says more.")
-    if obstacle:
-        ranks = wishes.ranks or (min(4, max(2, cores)) if nodes == 1 else min(MOST_RANKS, 2 * nodes))
-        return Machine(
-            origin=Origin.GLOO, ranks=ranks, max_size=CPU_SIZE, description=on_cpu, fallback=obstacle, _nodes=nodes
+        free = min(gpu.free_memory for gpu in (gpus[:ranks] if nodes == 1 else gpus))
+        machine = Machine(
+            origin=Origin.NCCL_SHARED_GPU if sharing else Origin.NCCL,
+            ranks=ranks,
+            max_size=min(_SHARED_GPU_SIZE, gpu_size(free // ranks)) if sharing else gpu_size(free),
+            description=site + describe_gpus(gpus, torch),
+            _gpus=tuple(gpu.index for gpu in gpus),
+            _cpu_description=on_cpu,
+            _requires_nccl=wishes.backend == "nccl",
+            _nodes=nodes,
         )
-    free = min(gpu.free_memory for gpu in (gpus[:ranks] if nodes == 1 else gpus))
+        trial = try_nccl(place(machine, None)) if ranks > 1 else Trial()
+        if trial.failure is None:
+            return machine
+        if trial.workaround:
+            return _with_workaround(machine, trial, trial.failure)
+        what = f"{ranks} NCCL ranks could not share the one GPU" if sharing else "NCCL failed a trial on the GPUs"
+        obstacle = Advice(f"{what}: {trial.failure.cause}", trial.failure.fix)
+    if wishes.backend == "nccl":
+        raise MachineError(f"COURSEKIT_BACKEND is nccl, but {obstacle.cause}.\n{obstacle.fix}".rstrip())
     return Machine(
-        origin=Origin.NCCL_SHARED_GPU if sharing else Origin.NCCL,
-        ranks=ranks,
-        max_size=min(_SHARED_GPU_SIZE, gpu_size(free // 2)) if sharing else gpu_size(free),
-        description=site + describe_gpus(gpus, torch),
-        _gpus=tuple(gpu.index for gpu in gpus),
-        _cpu_description=on_cpu,
-        _requires_nccl=wishes.backend == "nccl",
+        origin=Origin.GLOO,
+        ranks=wishes.ranks or (min(4, max(2, cores)) if nodes == 1 else min(MOST_RANKS, 2 * nodes)),
+        max_size=CPU_SIZE,
+        description=on_cpu,
+        fallback=obstacle.cause,
+        fix=obstacle.fix,
         _nodes=nodes,
+    )
+
+
+def _with_workaround(machine: Machine, trial: Trial, failure: Advice) -> Machine:
+    """The description carries it too, so that no result passes for the hardware's best."""
+    settings = " ".join(f"{name}={value}" for name, value in trial.settings)
+    return replace(
+        machine,
+        description=f"{machine.description}, {trial.workaround}",
+        workaround=f"NCCL failed its first trial: {failure.cause}. It works with {trial.workaround}, so every run has "
+        f"{settings}, and is slower than this hardware could be.",
+        fix=failure.fix,
+        _settings=trial.settings,
     )
 
 
@@ -156,9 +204,9 @@ def place(machine: Machine, ranks: int | None) -> Placement:
     if ranks <= len(machine._gpus):
         each = len(machine._gpus) // machine._nodes
         gpus = tuple(machine._gpus[node * each + seat] for node, seat in spread(ranks, machine._nodes))
-        return Placement(Origin.NCCL, ranks, gpus, machine.description)
-    if ranks == 2 and machine.origin is Origin.NCCL_SHARED_GPU:
-        return Placement(machine.origin, ranks, machine._gpus * 2, machine.description)
+        return Placement(Origin.NCCL, ranks, gpus, machine.description, settings=machine._settings)
+    if ranks <= machine.ranks:
+        return Placement(Origin.NCCL_SHARED_GPU, ranks, machine._gpus * ranks, machine.description)
     obstacle = _too_few(ranks, len(machine._gpus))
     if machine._requires_nccl:
         raise InputError(f"COURSEKIT_BACKEND is nccl, but {obstacle}.")
@@ -172,7 +220,7 @@ def gpu_size(free_memory: int) -> int:
 
 def describe_gpus(gpus: Sequence[Gpu], torch: TorchFacts) -> str:
     models = " + ".join(f"{count} × {name}" for name, count in Counter(gpu.name for gpu in gpus).items())
-    return f"{models}, torch {torch.version}, NCCL {torch.nccl}"
+    return f"{models}, torch {torch.version}, {torch.library}"
 
 
 def _too_few(ranks: int, gpus: int) -> str:

@@ -8,6 +8,7 @@ import contextlib
 import gc
 import importlib
 import os
+import re
 import select
 import shutil
 import signal
@@ -20,6 +21,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from coursekit.provenance import Origin
 from coursekit.runtime import worker
 from coursekit.runtime.messages import RankFiles, receive, send
 from coursekit.runtime.plans import Plan
@@ -33,6 +35,7 @@ class Server:
         self.control = control
         self.caller = caller
         self.children: dict[int, RankFiles] = {}
+        self.on_nccl: set[int] = set()
         self.lifeline, self.lifeline_end = os.pipe()
         self.woken, self.wake = os.pipe()
         os.set_blocking(self.wake, False)
@@ -80,6 +83,8 @@ class Server:
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)
         self.children[pid] = RankFiles(folder, rank)
+        if plan.origin in (Origin.NCCL, Origin.NCCL_SHARED_GPU):
+            self.on_nccl.add(pid)
         return pid
 
     def become_rank(self, descriptor: int, plan: Plan, rank: int, folder: Path) -> NoReturn:
@@ -111,8 +116,12 @@ class Server:
             os.kill(pid, signal.SIGUSR1)
 
     def stop(self, folder: Path) -> None:
+        segments = {file for pid in self.on_nccl.intersection(self.ranks_in(folder)) for file in _nccl_segments(pid)}
         for pid in self.ranks_in(folder):
             _kill_group(pid)
+        for file in segments:
+            with contextlib.suppress(OSError):
+                file.unlink()
         deadline = time.monotonic() + _REAP_SECONDS
         while self.ranks_in(folder) and time.monotonic() < deadline:
             time.sleep(0.001)
@@ -127,8 +136,17 @@ class Server:
             ended, status = os.waitpid(pid, os.WNOHANG)
             if ended:
                 _kill_group(pid)
+                self.on_nccl.discard(pid)
                 with contextlib.suppress(OSError):
                     self.children.pop(pid).exit_status.write_text(str(os.waitstatus_to_exitcode(status)))
+
+
+def _nccl_segments(pid: int) -> list[Path]:
+    """NCCL removes some of its files in /dev/shm only when it is shut down in good order, and these ranks never are."""
+    try:
+        return list(map(Path, re.findall(r" (/dev/shm/nccl-\w+)$", Path(f"/proc/{pid}/maps").read_text(), re.M)))
+    except OSError:
+        return []
 
 
 def _kill_group(pid: int) -> None:

@@ -7,7 +7,8 @@ from coursekit.errors import InputError, whole_number
 from coursekit.runtime.benchmark.cases import Case, data_type_name, require_room
 from coursekit.runtime.benchmark.measuring import measure_paced, measure_steadily
 from coursekit.runtime.benchmark.members import introduce
-from coursekit.runtime.errors import RunError
+from coursekit.runtime.errors import MachineError
+from coursekit.runtime.nccl_advice import UNKNOWN
 from coursekit.runtime.running import choose_ranks, run
 from coursekit.runtime.selection import CPU_SIZE
 from coursekit.units import format_size, parse_size
@@ -33,7 +34,7 @@ def sweep(
     env: Mapping[str, str | int | float] | None = None,
     emulate: "Topology | None" = None,
 ) -> "Sweep":
-    """Time a collective at each size, and raise `RunError` if it gives a wrong value (chapter 2).
+    """Time a collective at each size, and raise `MachineError` if it gives a wrong value (chapter 2).
 
     `sizes` are whole buffers, in bytes or as text such as `1MiB`, and default to `machine().sizes()`. They are rounded
     down as nccl-tests rounds them. Each of 21 `rounds` times a batch of `repeats` calls at every size; by default a
@@ -68,7 +69,7 @@ def sweep(
     for case, half in zip(cases, results[0], strict=True):
         if half.wrong:
             size = format_size(case.size, binary=True)
-            raise RunError(f"{name} of {size} gave {half.wrong:,} wrong values ({results.label}).")
+            raise MachineError(f"{name} of {size} gave {half.wrong:,} wrong values ({results.label}).\n{UNKNOWN}")
     return Sweep(
         sizes=[case.size for case in cases],  # type: ignore[arg-type]
         times=[half.seconds for half in results[0]],  # type: ignore[arg-type]

@@ -48,6 +48,11 @@ def serve(channel: socket.socket, plan: Plan, rank: int, folder: Path) -> None:
                 inside.client = join_refereed(store, channel, rank, plan.ranks, paced=paced, timeout=_NO_TIMEOUT)
             else:
                 join(store, rank, plan.ranks, gpu=plan.gpus[rank] if plan.gpus else None, timeout=_NO_TIMEOUT)
+        # Two stages, so that a slow start can be told from a link that carries nothing.
+        send(channel, Reply())
+        receive(channel)
+        if plan.origin is not None and not plan.refereed:
+            inside.check_group(rank)
     except Exception as error:
         send(channel, Reply(raised=_raised(error)))
         receive(channel)  # staying alive keeps the peers from reporting a closed connection instead

@@ -116,7 +116,16 @@ def test_a_near_miss_gets_its_name(exercise, mistake, edits):
 
 
 def test_credit_is_partial_and_never_for_a_catch_all():
-    catch_alls = {"error", "deadlock", "rank-died", "no-return", "wrong-type", "wrong-shape", "wrong-value"}
+    catch_alls = {
+        "error",
+        "deadlock",
+        "endless-loop",
+        "rank-died",
+        "no-return",
+        "wrong-type",
+        "wrong-shape",
+        "wrong-value",
+    }
     raised_before_any_value_is_seen = {"missing-wait", "nccl-rule", "wrong-device", "input-changed"}
     for shares in CREDIT.values():
         assert all(0 < share < 1 for share in shares.values())

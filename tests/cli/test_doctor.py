@@ -4,11 +4,13 @@ import sys
 from dataclasses import replace
 
 import pytest
+from stand_ins import ROCM_BUILD
 
 from coursekit import cli
 from coursekit.runtime import detection, hardware
 from coursekit.runtime.doctor import deep, findings
 from coursekit.runtime.hardware import DriverFacts, Gpu, TorchFacts
+from coursekit.runtime.selection import Wishes
 from coursekit.units import GiB, MiB
 
 CPU_BUILD = TorchFacts("2.13.0+cpu")
@@ -111,13 +113,17 @@ def test_a_gpu_that_torch_cannot_use_is_explained(smi, torch, cause, fix, nvidia
 
 @pytest.mark.parametrize("visible", ["", "-1", "2", "none"])
 def test_hidden_gpus_are_explained(visible):
-    (finding,) = findings.about_gpus(CUDA_BUILD, DriverFacts(("Tesla T4",) * 2, "580.1"), visible)
+    (finding,) = findings.about_gpus(
+        CUDA_BUILD, DriverFacts(("Tesla T4",) * 2, "580.1"), (("CUDA_VISIBLE_DEVICES", visible),)
+    )
     assert f"CUDA_VISIBLE_DEVICES={visible!r} hides the Tesla T4" in finding.text
 
 
 def test_usable_gpus_are_listed_with_what_holds_them_back():
     torch = replace(CUDA_BUILD, gpus=(T4, replace(T4, index=1, free_memory=GiB), replace(T4, index=2, error="Xid")))
-    found = list(findings.about_gpus(torch, DriverFacts(("Tesla T4",) * 4, "580.1"), "0,1,2"))
+    found = list(
+        findings.about_gpus(torch, DriverFacts(("Tesla T4",) * 4, "580.1"), (("CUDA_VISIBLE_DEVICES", "0,1,2"),))
+    )
     assert [finding.level for finding in found] == ["ok", "warning", "warning", "note"]
     assert found[0].text == "Tesla T4, 14 GiB free; no bfloat16"
     assert "shows 3 of the 4 GPUs" in found[3].text
@@ -191,3 +197,44 @@ def test_the_deep_checks_pass_without_jupyter():
     done = without(["IPython", "ipykernel", "ipywidgets", "jupyterlab", "jupyter_client"], "doctor", "--deep")
     assert done.returncode == 0, done.stdout + done.stderr
     assert all(f"ok       {topic}" in done.stdout for topic in deep.CHECKS)
+
+
+@pytest.fixture
+def amd_gpus(tmp_path, monkeypatch, nvidia_smi):
+    """Lays out the kernel's list: a CPU, and then these GPUs."""
+
+    def install(*targets):
+        for number, target in enumerate([0, *targets]):
+            (tmp_path / "nodes" / str(number)).mkdir(parents=True)
+            (tmp_path / "nodes" / str(number) / "properties").write_text(f"domain 0\ngfx_target_version {target}\n")
+
+    monkeypatch.setattr(hardware, "AMD_NODES", tmp_path / "nodes")
+    monkeypatch.setattr(hardware, "find_nvidia_smi", lambda: None)
+    return install
+
+
+@pytest.mark.parametrize(
+    ("torch", "hidden", "cause", "fix"),
+    [
+        (CPU_BUILD, {}, "is a CPU-only build, so it cannot use the AMD GPU (gfx942)", "Install ROCm's build"),
+        (CUDA_BUILD, {}, "was built for CUDA 13.0, so it cannot use the AMD GPU (gfx942)", "make course USE="),
+        (ROCM_BUILD, {}, "ROCm did not start", "/dev/kfd"),
+        (ROCM_BUILD, {"ROCR_VISIBLE_DEVICES": "9"}, "ROCR_VISIBLE_DEVICES='9' hides the AMD GPU", "Unset it"),
+    ],
+)
+def test_an_amd_node_never_runs_on_gloo_in_silence(torch, hidden, cause, fix, amd_gpus, doctor, monkeypatch, capsys):
+    amd_gpus(*[90402] * 8)
+    for name, value in hidden.items():
+        monkeypatch.setenv(name, value)
+    _, report = doctor(torch=torch)
+    assert cause in report and fix in report and "but see the warnings" in report
+    monkeypatch.setattr(detection, "torch_facts", lambda *_: torch)
+    monkeypatch.setattr(detection, "_announce", detection._announce.__wrapped__)
+    detection._detect.__wrapped__(Wishes(), hardware.gpu_variables())
+    said = capsys.readouterr().err
+    assert cause in said and fix in said
+
+
+def test_a_ryzens_own_graphics_are_not_taken_for_a_gpu(amd_gpus):
+    amd_gpus(90012, 110003, 90010, 110000)
+    assert hardware.probe_driver().gpus == ("AMD GPU (gfx90a)", "AMD GPU (gfx1100)")

@@ -2,13 +2,11 @@
 
 from pathlib import Path
 from runpy import run_path
-from unittest.mock import Mock
 
 import pytest
 from lab_answers import LABS, cells, lab_number, solution, stub
 
-from coursekit import exercises, runtime
-from coursekit.runtime.errors import MachineError
+from coursekit import exercises
 
 IDS = list(cells(LABS))
 ANSWERS = [run_path(str(path)) for path in sorted(Path(__file__).parent.glob("wrong_answers/lab*.py"))]
@@ -56,9 +54,3 @@ def test_a_wrong_answer_has_its_mistake_named(exercise, mistake, edits):
 
 def test_every_exercise_has_wrong_answers_here():
     assert {exercise for exercise, _, _ in WRONG} == set(IDS)
-
-
-def test_a_machine_that_cannot_start_ranks_is_not_the_learners_mistake(monkeypatch):
-    monkeypatch.setattr(runtime, "run", Mock(side_effect=MachineError("no more processes")))
-    with pytest.raises(runtime.RunError, match="no more processes"):
-        judge("3.2", solution("3.2"))

@@ -1,5 +1,5 @@
 import pytest
-from lab_answers import solution, stub
+from lab_answers import lab_number, solution, stub
 
 from coursekit import exercises
 from coursekit.errors import InputError
@@ -44,13 +44,26 @@ def test_a_crash_shows_the_learners_line():
 
 
 @pytest.mark.slow
-def test_a_hang_becomes_feedback_and_the_next_check_works(monkeypatch):
-    lab = exercises.lab(1)
-    stuck = solution("1.3", {"dist.broadcast(": "__import__('time').sleep(600 * dist.get_rank()); dist.broadcast("})
+@pytest.mark.parametrize(
+    ("exercise", "edits", "mistake", "line"),
+    [
+        ("3.4", {"    for step in": "    while rank: pass\n    for step in"}, "endless-loop", "ring_all_gather"),
+        (
+            "3.4",
+            {"    for step in": "    while True: shift(shard)\n    for step in"},
+            "endless-loop",
+            "ring_all_gather",
+        ),
+    ],
+)
+def test_a_hang_becomes_feedback_and_the_next_check_works(exercise, edits, mistake, line, monkeypatch):
+    lab = exercises.lab(lab_number(exercise))
     with monkeypatch.context() as patch:
         patch.setattr(calling, "DEADLINE", 3)
-        assert lab.judge("1.3", stuck).mistake == "deadlock"
-    assert lab.judge("1.3", solution("1.3")).status == "passed"
+        verdict = lab.judge(exercise, solution(exercise, edits))
+    assert verdict.mistake == mistake
+    assert line in verdict.feedback and "same collectives" not in verdict.feedback
+    assert lab.judge(exercise, solution(exercise)).status == "passed"
 
 
 @pytest.mark.parametrize(

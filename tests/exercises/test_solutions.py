@@ -9,16 +9,18 @@ import pytest
 from lab_answers import LABS
 
 from coursekit.publishing.solutions import write_scripts
+from coursekit.runtime.experiments import SKIPPED
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("ranks", [2, 3, 4, 8])
+@pytest.mark.parametrize("ranks", os.environ.get("COURSEKIT_TEST_RANKS", "1 2 3 4 8").split())
 @pytest.mark.parametrize("lab", [path.stem for path in sorted(LABS.glob("solutions/*.ipynb"))])
 def test_the_solution_runs_under_nccls_rules_on_gloo(lab, ranks, tmp_path):
     write_scripts(LABS.parent, tmp_path)
-    settings = {"BACKEND": "gloo", "RANKS": str(ranks), "STRICT_RULES": "1", "STRICT_CHECKS": "1"}
+    settings = {"BACKEND": "gloo", "RANKS": ranks, "STRICT_RULES": "1", "STRICT_CHECKS": "1"}
     environment = os.environ | {f"COURSEKIT_{name}": value for name, value in settings.items()}
     done = subprocess.run([sys.executable, f"{lab}.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    assert f"{ranks} ranks" in done.stdout
+    assert f"gloo: {ranks} rank" in done.stdout
+    assert ranks == "1" or SKIPPED not in done.stdout or "this experiment needs" in done.stdout
     assert re.search(r"^(\d+) of \1 checked exercises passed", done.stdout, re.MULTILINE)

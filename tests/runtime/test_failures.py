@@ -145,7 +145,8 @@ def test_a_dead_rank_is_blamed_and_not_its_peer(end, message):
     before = pids()
     with pytest.raises(runtime.RunError, match=message) as caught:
         runtime.run(lambda rank: end() if rank else dist.barrier(), ranks=2)
-    assert (type(caught.value), caught.value.rank) == (runtime.RunError, 1)
+    kind = runtime.MachineError if "SIGKILL" in message else runtime.RunError
+    assert (type(caught.value), caught.value.rank) == (kind, 1)
     assert all_gone(before)
 
 

@@ -40,9 +40,17 @@ def test_a_notebook_from_first_cell_to_killed_kernel(kernel, execute, private_tm
     shown = execute(WAIT, on={"[rank 0] waiting": interrupt})
     assert "KeyboardInterrupt" in shown
     assert "Cell In[6], line 5, in wait" in shown
+    assert "coursekit" not in shown and len(shown) < 600
     assert len(stuck) == 2
     assert all_gone(stuck)
     assert execute("runtime.run(lambda rank: rank, ranks=2)").startswith("[0, 1]")
+
+    endless = "def answer(*args):\n    print('looping', flush=True)\n    while True: pass\n"
+    execute("from coursekit import exercises")
+    check = "exercises.lab(1).check('1.1', answer)\nprint('went', 'on')"
+    shown = execute(endless + check, on={"looping": manager.interrupt_kernel})
+    assert "KeyboardInterrupt" in shown and "in answer" in shown
+    assert "coursekit/" not in shown and "went on" not in shown and len(shown) < 600
 
     client.execute(WAIT)
     while "waiting" not in client.get_iopub_msg(timeout=300)["content"].get("text", ""):

@@ -1,7 +1,6 @@
 """The choice of backend, on machines that exist only as probe results."""
 
 import socket
-import time
 from dataclasses import FrozenInstanceError
 from itertools import pairwise
 
@@ -14,9 +13,10 @@ from coursekit.errors import InputError
 from coursekit.provenance import Origin
 from coursekit.runtime import detection, hardware
 from coursekit.runtime.benchmark.torchrun import Offer, agree
+from coursekit.runtime.gpu_advice import Advice
 from coursekit.runtime.hardware import Gpu, TorchFacts
 from coursekit.runtime.plans import make_plan
-from coursekit.runtime.selection import Wishes, choose, place, read_wishes
+from coursekit.runtime.selection import Trial, Wishes, choose, place, read_wishes
 from coursekit.units import GiB, MiB
 
 
@@ -26,13 +26,10 @@ def with_gpus(count, name="NVIDIA H100", free=78 * GiB, broken=(), first=0):
     return TorchFacts("2.13.0", "13.0", "2.29.7", gpus=gpus)
 
 
-def chosen(torch, backend="auto", ranks=None, cores=8, sharing=None):
-    def try_sharing(gpu):
-        assert sharing is not None, "only a lone GPU should be probed"
-        return sharing
-
+def chosen(torch, backend="auto", ranks=None, cores=8, failure=""):
+    trial, none = Trial(Advice(failure) if failure else None), Advice("there is none")
     wishes = Wishes(backend, ranks)
-    return choose(wishes, torch, cores=cores, cpu="a CPU", why_no_gpu=lambda: "there is none", try_sharing=try_sharing)
+    return choose(wishes, torch, cores=cores, cpu="a CPU", why_no_gpu=lambda: none, try_nccl=lambda placement: trial)
 
 
 def test_a_sweep_that_falls_back_to_the_cpu_keeps_to_the_cpus_sizes(monkeypatch):
@@ -58,7 +55,7 @@ def test_a_gpu_that_cannot_run_kernels_is_left_out():
 
 
 def test_one_gpu_is_shared_by_two_ranks():
-    machine = chosen(with_gpus(1), sharing="")
+    machine = chosen(with_gpus(1))
     assert (machine.origin, machine.ranks, machine.max_size) == (Origin.NCCL_SHARED_GPU, 2, 64 * MiB)
     assert "say nothing about a link" in repr(machine)
     assert place(machine, 2)[:3] == (Origin.NCCL_SHARED_GPU, 2, (0, 0))
@@ -66,11 +63,19 @@ def test_one_gpu_is_shared_by_two_ranks():
     assert chosen(with_gpus(1), ranks=1).origin is Origin.NCCL
 
 
+def test_more_than_two_ranks_share_a_gpu_only_where_nccl_is_required():
+    assert chosen(with_gpus(1), ranks=4).origin is Origin.GLOO
+    machine = chosen(with_gpus(1), "nccl", ranks=4)
+    assert [place(machine, ranks).gpus for ranks in (None, 3, 1)] == [(0, 0, 0, 0), (0, 0, 0), (0,)]
+    assert place(machine, 3).origin is machine.origin is Origin.NCCL_SHARED_GPU
+
+
 @pytest.mark.parametrize(
     ("torch", "options", "reason"),
     [
         (with_gpus(0), {}, "there is none"),
-        (with_gpus(1), {"sharing": "it hung"}, "could not share the one GPU .it hung"),
+        (with_gpus(1), {"failure": "it hung"}, "could not share the one GPU: it hung"),
+        (with_gpus(8), {"failure": "it hung"}, "NCCL failed a trial on the GPUs: it hung"),
         (with_gpus(2), {"ranks": 4}, "4 NCCL ranks need 4 GPUs, and there are 2"),
     ],
 )
@@ -122,6 +127,22 @@ def test_nccl_ranks_are_private_logged_and_configurable():
     assert dict(make_plan(Origin.GLOO, 2, inherited={}, platform="darwin").settings)["GLOO_SOCKET_IFNAME"] == "lo0"
 
 
+@pytest.mark.parametrize(
+    ("exported", "level", "subsystems"),
+    [
+        ({"NCCL_DEBUG": "WARN"}, "INFO", None),
+        ({"NCCL_DEBUG": "version", "NCCL_DEBUG_SUBSYS": "coll"}, "INFO", "INIT,ENV,COLL"),
+        ({"NCCL_DEBUG": "TRACE", "NCCL_DEBUG_SUBSYS": "^INIT,ALLOC"}, "TRACE", "^ALLOC"),
+    ],
+)
+def test_what_the_user_has_exported_never_loses_the_log(exported, level, subsystems):
+    settings = dict(make_plan(Origin.NCCL, 2, (0, 1), inherited=exported).settings)
+    assert (settings["NCCL_DEBUG"], settings.get("NCCL_DEBUG_SUBSYS")) == (level, subsystems)
+    assert ("NCCL_DEBUG", "WARN") in make_plan(
+        Origin.NCCL, 2, (0, 1), inherited={}, env={"NCCL_DEBUG": "WARN"}
+    ).settings
+
+
 def test_ranks_on_one_gpu_claim_different_hosts_and_agree_on_the_rest():
     plan = make_plan(Origin.NCCL_SHARED_GPU, 2, (0, 0), inherited={})
     first, second = plan.rank_settings(0), plan.rank_settings(1)
@@ -169,18 +190,10 @@ def test_a_real_probe_of_a_gpu_that_is_not_there_falls_back_aloud(fresh_detectio
     machine = runtime.machine()
     assert machine.origin is Origin.GLOO
     assert "the nccl ranks could not start" in machine.fallback
-    assert capsys.readouterr().err == f"coursekit: using gloo on the CPU, because {machine.fallback}.\n"
+    assert capsys.readouterr().err == f"coursekit: using gloo on the CPU, because {machine.fallback}. {machine.fix}\n"
     monkeypatch.setenv("COURSEKIT_BACKEND", "nccl")
     with pytest.raises(runtime.RunError, match="could not share the one GPU"):
         runtime.run(print)
-
-
-def test_the_sharing_trial_passes_on_working_ranks_and_ends_at_each_deadline(monkeypatch):
-    plan = make_plan(Origin.GLOO, 2, inherited={}, env={"TRIAL": 1})
-    assert "had not connected after 0 s" in detection.trial(plan, start_timeout=0, timeout=60)
-    assert detection.trial(plan, start_timeout=60, timeout=60) == ""
-    monkeypatch.setattr(detection, "_exchange_and_reduce", lambda rank: time.sleep(600))
-    assert detection.trial(plan, start_timeout=60, timeout=0.2) == "ranks 0 and 1 did not finish within 0.2 s"
 
 
 def test_a_driver_that_crashes_the_probe_leaves_the_cpu(monkeypatch):
@@ -190,6 +203,6 @@ def test_a_driver_that_crashes_the_probe_leaves_the_cpu(monkeypatch):
         return os.abort() if look_for_gpus else TorchFacts("2.13.0", "13.0")
 
     monkeypatch.setattr(hardware, "probe_torch", probe)
-    facts = detection.torch_facts(True, "a value that no other test caches")
+    facts = detection.torch_facts(True, (("CUDA_VISIBLE_DEVICES", "a value that no other test caches"),))
     assert (facts.usable_gpus, facts.cuda) == ((), "13.0")
     assert "killed by SIGABRT" in facts.cuda_error

@@ -13,7 +13,7 @@ from coursekit.provenance import Origin
 from coursekit.runtime.doctor.examination import examine
 from coursekit.runtime.hardware import Gpu, TorchFacts
 from coursekit.runtime.plans import inheritable, make_plan, spread
-from coursekit.runtime.selection import Wishes, choose, place
+from coursekit.runtime.selection import Trial, Wishes, choose, place
 from coursekit.runtime.slurm.setting import read_setting
 from coursekit.units import GiB
 
@@ -94,7 +94,7 @@ def test_ranks_are_spread_evenly_with_neighbours_together(ranks, nodes):
 def test_gpu_ranks_on_two_nodes_use_their_own_nodes_gpus_and_network():
     gpus = tuple(Gpu(index, "NVIDIA H100", (9, 0), 78 * GiB) for index in (0, 1, 2, 3) * 2)
     torch = TorchFacts("2.13.0", "13.0", "2.29.7", gpus=gpus)
-    machine = choose(Wishes(), torch, cores=8, cpu="", why_no_gpu=str, try_sharing=str, nodes=2)
+    machine = choose(Wishes(), torch, cores=8, cpu="", why_no_gpu=str, try_nccl=lambda placement: Trial(), nodes=2)
     assert [place(machine, ranks).gpus for ranks in (None, 3, 2)] == [(0, 1, 2, 3) * 2, (0, 1, 0), (0, 0)]
     caller = {"NCCL_SOCKET_IFNAME": "ib0", "CUDA_VISIBLE_DEVICES": "7", "SLURM_JOB_ID": "1"}
     plan = make_plan(Origin.NCCL, 3, (0, 1, 0), inherited=inheritable(caller, remote=True), nodes=2)

@@ -172,6 +172,12 @@ def test_device_numbers_become_physical_gpus(visible, devices, expected):
     assert physical_gpus(devices, {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}, CARDS) == expected
 
 
+def test_amds_variables_name_the_same_gpus_as_cudas():
+    ways = [{"HIP_VISIBLE_DEVICES": "2,3"}, {"ROCR_VISIBLE_DEVICES": "1,2,3", "HIP_VISIBLE_DEVICES": "1,2"}]
+    ways += [{"CUDA_VISIBLE_DEVICES": "2,3"}, {"ROCR_VISIBLE_DEVICES": "2,3"}]
+    assert {physical_gpus((0, 1), environment, []) for environment in ways} == {frozenset("23")}
+
+
 def test_among_mixed_models_a_number_could_be_any_gpu():
     mixed = [CARDS[0], Card("Tesla T4", B)]
     assert physical_gpus((0,), {}, mixed) == {A, B}

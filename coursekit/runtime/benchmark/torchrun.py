@@ -16,6 +16,7 @@ from coursekit.runtime.benchmark.venue import Venue
 from coursekit.runtime.errors import RunError
 from coursekit.runtime.hardware import Gpu
 from coursekit.runtime.interfaces import interface_towards, own_address
+from coursekit.runtime.rank import check_group
 
 
 @dataclass(frozen=True)
@@ -72,6 +73,7 @@ def torchrun_ranks(ranks: int | None, timeout: float) -> Iterator[Venue]:
         if fallback and (interface := interface_towards([peer.address for peer in offers], offer.address)):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
         join(store, rank, world, gpu=None if fallback else int(os.environ["LOCAL_RANK"]), timeout=limit)
+        check_group(rank)
         members = [Member(*fields) for fields in everyones("member", introduce(rank))]
 
     def call(function: Callable[..., Any], *args: Any) -> Any:
@@ -105,7 +107,7 @@ def _offer() -> tuple[hardware.TorchFacts, Offer]:
     elif torch.architectures and not torch.gpus:
         obstacle = "torchrun started more processes on a node than it has GPUs"
     elif not torch.usable_gpus:
-        obstacle = gpu_advice.why_no_gpu(torch, hardware.probe_driver(), os.environ.get("CUDA_VISIBLE_DEVICES")).cause
+        obstacle = gpu_advice.why_no_gpu(torch, hardware.probe_driver(), hardware.gpu_variables()).cause
     gpu = None if obstacle else torch.usable_gpus[0]
     return torch, Offer(gpu, obstacle, wishes.backend == "nccl", own_address(os.environ.get("MASTER_ADDR", "")))
 

@@ -10,7 +10,7 @@ from importlib.util import find_spec
 from coursekit import __version__
 from coursekit.errors import InputError
 from coursekit.materials import how_to_install
-from coursekit.runtime import detection, hardware, launcher
+from coursekit.runtime import detection, hardware, launcher, nccl_advice
 from coursekit.runtime.doctor import deep, findings
 from coursekit.runtime.doctor.findings import Finding
 from coursekit.runtime.errors import NoAccess, RunError
@@ -52,11 +52,11 @@ def examine(*, thorough: bool) -> Iterator[Finding]:
 
 
 def _examine_ranks(driver: hardware.DriverFacts) -> Iterator[Finding]:
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    variables = hardware.gpu_variables()
     try:
         wants_gpus = read_wishes(os.environ).backend != "gloo"
         slurm, turns = read_setting(os.environ), read_mode(os.environ)
-        torch = detection.torch_facts(wants_gpus and not slurm, visible)
+        torch = detection.torch_facts(wants_gpus and not slurm, variables)
     except InputError as error:
         yield Finding("problem", "Settings", str(error), "Correct it, or unset it.")
         return
@@ -68,7 +68,7 @@ def _examine_ranks(driver: hardware.DriverFacts) -> Iterator[Finding]:
         return
     yield findings.about_torch(torch)
     if wants_gpus and not slurm:
-        yield from findings.about_gpus(torch, driver, visible)
+        yield from findings.about_gpus(torch, driver, variables)
         yield from findings.about_nccl_needs(len(torch.usable_gpus), hardware.shared_memory(), os.environ)
     try:
         machine = detection.machine()
@@ -78,7 +78,7 @@ def _examine_ranks(driver: hardware.DriverFacts) -> Iterator[Finding]:
         return
     except (RunError, InputError) as error:
         fix = "COURSEKIT_BACKEND=gloo runs the labs on the CPU meanwhile." if wants_gpus else ""
-        yield Finding("problem", "Ranks", str(error).removesuffix(" `coursekit doctor` says more."), fix)
+        yield Finding("problem", "Ranks", str(error).replace(nccl_advice.UNKNOWN, "").rstrip(), fix)
         return
     if slurm:
         yield Finding("ok", "Slurm", f"a job ran the ranks, with {VARIABLE}={os.environ[VARIABLE]!r}")
@@ -86,4 +86,4 @@ def _examine_ranks(driver: hardware.DriverFacts) -> Iterator[Finding]:
         yield findings.about_turns(None if turns == "off" else queue_file(os.environ))
     elif wants_gpus and shutil.which("sbatch"):
         yield Finding("note", "Slurm", f"sbatch is installed; {VARIABLE}=--gpus-per-node=2 would send the ranks to it")
-    yield Finding("warning" if machine.fallback and torch.usable_gpus else "ok", "Ranks", repr(machine))
+    yield findings.about_ranks(machine, bool(torch.usable_gpus or slurm))

@@ -1,11 +1,13 @@
 """From facts about the machine to findings, each with its fix."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from coursekit.runtime import gpu_advice
-from coursekit.runtime.hardware import DriverFacts, TorchFacts
+from coursekit.runtime import gpu_advice, nccl_advice
+from coursekit.runtime.hardware import DriverFacts, GpuVariables, TorchFacts
+from coursekit.runtime.selection import Machine
 from coursekit.units import GiB, format_size
 
 OLDEST_TORCH = (2, 11)
@@ -30,8 +32,8 @@ class Finding(NamedTuple):
 
 
 def about_torch(torch: TorchFacts) -> Finding:
-    build = f"built for CUDA {torch.cuda}" if torch.cuda else "CPU-only build"
-    text = ", ".join(filter(None, [torch.version, build, torch.nccl and f"NCCL {torch.nccl}"]))
+    build = f"built for {torch.build}" if torch.cuda else "CPU-only build"
+    text = ", ".join(filter(None, [torch.version, build, torch.nccl and torch.library]))
     if tuple(int(part) for part in torch.version.split(".")[:2] if part.isdecimal()) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         return Finding("problem", "torch", f"{text}; the labs need {oldest} or later", "pip install --upgrade torch")
@@ -39,17 +41,19 @@ def about_torch(torch: TorchFacts) -> Finding:
 
 
 def about_driver_alone(driver: DriverFacts) -> Finding:
-    """With no torch to ask, nvidia-smi still says which build to install."""
+    """With no torch to ask, the driver still says which build to install."""
+    if driver.amd:
+        return Finding("note", "GPUs", f"{len(driver.gpus)} × {driver.gpus[0]}", gpu_advice.USE_ROCM)
     if driver.gpus:
         text = f"nvidia-smi lists {len(driver.gpus)} × {driver.gpus[0]}, driver {driver.version}"
         return Finding("note", "GPUs", text, "Install a CUDA build of torch to use them.")
-    advice = gpu_advice.why_no_gpu(TorchFacts(""), driver, None)
+    advice = gpu_advice.why_no_gpu(TorchFacts(""), driver)
     return Finding("warning" if advice.fix else "note", "GPUs", *advice)
 
 
-def about_gpus(torch: TorchFacts, driver: DriverFacts, visible: str | None) -> Iterator[Finding]:
+def about_gpus(torch: TorchFacts, driver: DriverFacts, variables: GpuVariables) -> Iterator[Finding]:
     if not torch.usable_gpus:
-        advice = gpu_advice.why_no_gpu(torch, driver, visible)
+        advice = gpu_advice.why_no_gpu(torch, driver, variables)
         yield Finding("warning" if advice.fix else "note", "GPUs", *advice)
         return
     for gpu in torch.gpus:
@@ -58,27 +62,36 @@ def about_gpus(torch: TorchFacts, driver: DriverFacts, visible: str | None) -> I
             continue
         text = f"{gpu.name}, {format_size(gpu.free_memory, binary=True)} free"
         if gpu.free_memory < 2 * GiB:
-            yield Finding("warning", f"GPU {gpu.index}", text, "Free some: nvidia-smi lists the processes on it.")
+            yield Finding("warning", f"GPU {gpu.index}", text, f"Free some: {torch.smi} lists the processes on it.")
         else:
             yield Finding("ok", f"GPU {gpu.index}", text + ("; no bfloat16" if gpu.capability < (8, 0) else ""))
-    if visible is not None and len(driver.gpus) > len(torch.gpus):
-        text = f"CUDA_VISIBLE_DEVICES={visible} shows {len(torch.gpus)} of the {len(driver.gpus)} GPUs"
-        yield Finding("note", "GPUs", text)
+    limits = " ".join(map("=".join, gpu_advice.limits(variables, torch)))
+    if limits and len(driver.gpus) > len(torch.gpus):
+        yield Finding("note", "GPUs", f"{limits} shows {len(torch.gpus)} of the {len(driver.gpus)} GPUs")
 
 
 def about_nccl_needs(gpus: int, shared_memory: int | None, environment: Mapping[str, str]) -> Iterator[Finding]:
-    if gpus > 1 and (shared_memory or 0) < _ENOUGH_SHARED_MEMORY:
-        yield Finding(
-            "warning",
-            "/dev/shm",
-            f"only {format_size(shared_memory or 0, binary=True)} free; NCCL may fail to start",
-            "Start the container with --shm-size=1g or --ipc=host. In Kubernetes, mount a memory volume there.",
+    if gpus and (free := shared_memory or 0) < _ENOUGH_SHARED_MEMORY:
+        ranks, each = max(2, gpus), nccl_advice.SHARED_MEMORY_PER_RANK
+        outlook = "Labs with sub-groups may run out"
+        if free < ranks * each:
+            outlook = "The experiments that use sockets will be skipped" if gpus > 1 else "NCCL cannot share the GPU"
+        text = (
+            f"only {format_size(free, binary=True)} free, and a group of {ranks} NCCL ranks can need "
+            f"{format_size(ranks * each, binary=True)}. {outlook}"
         )
+        yield Finding("warning", "/dev/shm", text, nccl_advice.SMALL_SHARED_MEMORY.fix)
     for name, effect in _SLOWING.items():
         if gpus and environment.get(name, "0") not in ("", "0"):
             yield Finding(
                 "warning", "Settings", f"{name}={environment[name]} {effect}", "Unset it, unless you mean it."
             )
+
+
+def about_ranks(machine: Machine, has_gpus: bool) -> Finding:
+    """Where there is no usable GPU, the finding about GPUs has given the fix."""
+    text = repr(replace(machine, fix=""))
+    return Finding("warning", "Ranks", text, machine.fix) if has_gpus and machine.fix else Finding("ok", "Ranks", text)
 
 
 def about_turns(file: Path | None) -> Finding:

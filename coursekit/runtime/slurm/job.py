@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from coursekit.materials import how_to_install
 from coursekit.runtime.errors import NoAccess
+from coursekit.runtime.hardware import VISIBILITY
 from coursekit.runtime.launcher import import_path
 from coursekit.runtime.slurm import agent, keeper
 from coursekit.runtime.slurm.mail import mailboxes
@@ -125,7 +126,7 @@ class Job:
         try:
             # The notebook may itself be in a job, whose variables and GPUs are not the new job's.
             with (
-                submitit.helpers.clean_env(extra_names=("CUDA_VISIBLE_DEVICES", "TMPDIR")),
+                submitit.helpers.clean_env(extra_names=(*VISIBILITY, "TMPDIR")),
                 contextlib.redirect_stderr(io.StringIO()),
             ):
                 os.environ.update(cluster)

@@ -51,10 +51,14 @@ def queue_file(environment: Mapping[str, str]) -> Path:
 
 def physical_gpus(devices: Sequence[int], environment: Mapping[str, str], cards: Sequence[Card]) -> frozenset[str]:
     """The GPUs behind CUDA's device numbers, or all visible ones if none is given. `cards` are in PCI order."""
-    names = [card.uuid for card in cards] or _UNLISTED
+    names: Sequence[str] = [card.uuid for card in cards] or _UNLISTED
     # CUDA numbers the fastest first, so among mixed models a number could mean any of them.
     ordered = len({card.model for card in cards}) < 2 or environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    listed = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(len(names)))))
+    listed = environment.get("CUDA_VISIBLE_DEVICES")
+    if not cards:  # AMD's: HIP's list, or else CUDA's, counts among the GPUs that ROCr's leaves
+        names = re.findall(r"[^,\s]+", environment.get("ROCR_VISIBLE_DEVICES", "")) or names
+        listed = environment.get("HIP_VISIBLE_DEVICES", listed)
+    listed = ",".join(map(str, range(len(names)))) if listed is None else listed
     visible: list[Sequence[str]] = []
     for entry in map(str.strip, listed.split(",")):
         if re.fullmatch("[0-9]{1,4}", entry) and int(entry) < len(names):

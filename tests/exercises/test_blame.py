@@ -1,0 +1,93 @@
+"""A machine's trouble is never the learner's fault, and a learner's slip is never the machine's."""
+
+import os
+import signal
+import time
+
+import pytest
+import torch.distributed as dist
+from lab_answers import solution
+from stand_ins import FULL_SHM, is_nccl_rank, nccl_fails, standing_in
+
+from coursekit import exercises, runtime
+from coursekit.exercises import calling
+from coursekit.runtime.launcher import Launcher
+
+
+def out_of_memory():
+    raise RuntimeError("CUDA out of memory. Tried to allocate 2.00 MiB.")
+
+
+def checked(capsys, exercise, answer):
+    lab = exercises.lab(int(exercise.split(".")[0]))
+    lab.check(exercise, answer)
+    return " ".join(capsys.readouterr().out.split())
+
+
+@pytest.mark.parametrize(
+    ("fault", "why", "what_to_try"),
+    [
+        (lambda: nccl_fails(FULL_SHM), "/dev/shm is too small", "--shm-size=1g"),
+        (lambda: nccl_fails("Call to connect failed"), "NCCL itself failed", "coursekit doctor"),
+        (out_of_memory, "a GPU is full", "nvidia-smi"),
+        (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL", "fewer ranks"),
+        (os.abort, "finishes on 2 emulated ranks", "coursekit doctor"),
+        pytest.param(lambda: time.sleep(600), "finishes on 2 emulated ranks", "doctor", marks=pytest.mark.slow),
+    ],
+)
+def test_a_failure_in_the_middle_of_a_right_answer_is_the_machines(fault, why, what_to_try, capsys, monkeypatch):
+    right = solution("3.2")
+
+    def answer(tensor):
+        if is_nccl_rank() and dist.get_rank() == 1:
+            fault()
+        return right(tensor)
+
+    monkeypatch.setattr(calling, "DEADLINE", 8)
+    with standing_in("2 x T4"):
+        said = checked(capsys, "3.2", answer)
+        assert said.startswith("! Exercise 3.2 could not be checked. The machine failed")
+        assert why in said and what_to_try in said
+        assert "passed" in checked(capsys, "3.2", right)
+
+
+@pytest.mark.parametrize("exercise", ["3.2", "13.5"])
+def test_ranks_that_cannot_start_give_no_verdict(exercise, capsys, monkeypatch):
+    def no_store(launcher, plan, rank, folder):
+        (folder / "store").mkdir(exist_ok=True)
+        return fork(launcher, plan, rank, folder)
+
+    fork = Launcher.fork
+    runtime.machine()
+    monkeypatch.setattr(Launcher, "fork", no_store)
+    monkeypatch.setenv("GLOO_NEW_GROUP", "1")
+    said = checked(capsys, exercise, solution(exercise))
+    assert "could not be checked" in said and "ranks could not start" in said
+    with pytest.raises(runtime.MachineError):
+        exercises.lab(3).judge("3.2", solution("3.2"))
+    monkeypatch.setenv("COURSEKIT_STRICT_CHECKS", "1")
+    with pytest.raises(exercises.CheckFailed, match="could not be checked"):
+        exercises.lab(3).check("3.2", solution("3.2"))
+
+
+@pytest.mark.slow
+def test_an_answer_that_hangs_only_on_the_nodes_number_of_ranks_is_still_wrong(capsys, monkeypatch):
+    right = solution("3.2")
+    monkeypatch.setattr(calling, "DEADLINE", 8)
+    with standing_in("4 x A100 PCIe"):
+        said = checked(capsys, "3.2", lambda tensor: right(tensor) if dist.get_rank() < 3 else tensor)
+    assert "is not right yet" in said and "rank 3 has returned without the matching call" in said
+
+
+@pytest.mark.slow
+def test_an_answer_that_hangs_in_making_a_group_is_still_wrong(capsys, monkeypatch):
+    right = solution("3.2")
+
+    def answer(tensor):
+        if dist.get_rank() == 0:
+            dist.new_group([0, 1])
+        return right(tensor)
+
+    monkeypatch.setattr(calling, "DEADLINE", 8)
+    with standing_in("2 x T4"):
+        assert "Every rank must make every group" in checked(capsys, "3.2", answer)
