@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 MOST_FEEDBACK = 4_000  # characters
+MACHINE_FAILED = "machine-failed"  # in place of a mistake, until the supervisor has tried again
 
 
 @dataclass(frozen=True, kw_only=True)

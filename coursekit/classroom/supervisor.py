@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 from pydantic import TypeAdapter
 
-from coursekit.classroom.outcomes import MOST_FEEDBACK, Attempt, Outcome
+from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome
 from coursekit.classroom.sandbox import PACKAGE, library_folders
 from coursekit.errors import InputError
 from coursekit.textfiles import printable
@@ -64,6 +64,15 @@ class Supervisor:
         self._end()
 
     def run(self, attempt: Attempt) -> Outcome:
+        """A new worker proves that ranks run here, or stops the grading. If they fail again, the answer did it."""
+        outcome = self._try(attempt)
+        if outcome.mistake == MACHINE_FAILED:
+            outcome = self._try(attempt)
+        if outcome.mistake == MACHINE_FAILED:
+            return Outcome(mistake="rank-died", feedback=f"Your code stopped the ranks twice.\n{outcome.feedback}")
+        return outcome
+
+    def _try(self, attempt: Attempt) -> Outcome:
         worker, token = self._worker or self._start(), secrets.token_hex(8)
         request = json.dumps({"token": token, "attempt": asdict(attempt)}).encode() + b"\n"
         try:
@@ -74,7 +83,7 @@ class Supervisor:
             return Outcome(mistake=ending.args[0], feedback=ending.args[1])
         except ValueError:
             outcome = Outcome(mistake="crash", feedback="Your code disturbed the process that was grading it.")
-        if outcome.mistake in ("error", "crash", "changes-the-checks"):
+        if outcome.mistake in ("error", "crash", "changes-the-checks", MACHINE_FAILED):
             self._end()  # it may have left threads, memory or patches that would harm the next exercise
         return outcome
 

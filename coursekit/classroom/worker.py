@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from coursekit import exercises, fabric, runtime
-from coursekit.classroom.outcomes import MOST_FEEDBACK, Attempt, Outcome
+from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome
 from coursekit.exercises import calling
 from coursekit.exercises.exercise import Answer
 
@@ -88,6 +88,8 @@ def _check(code: str, names: dict[str, Any]) -> Outcome:
     except _NotPassed as failure:
         outcome: Outcome = failure.args[0]
         return outcome
+    except runtime.MachineError as error:
+        return Outcome(mistake=MACHINE_FAILED, feedback=str(error))
     except AssertionError as error:
         return Outcome(mistake="failed-test", feedback=str(error) or "It did not pass one of the tests.")
     except Exception as error:

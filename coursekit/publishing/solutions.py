@@ -77,7 +77,6 @@ def _read(path: Path) -> dict[str, Any]:
     try:
         notebook: dict[str, Any] = json.loads(path.read_text(encoding="utf-8-sig"))
         code = [cell for cell in notebook["cells"] if cell["cell_type"] == "code"]
-        code = [cell for cell in code if "prose-numbers" not in cell["metadata"].get("tags", [])]
         return notebook | {"cells": [cell | {"source": "".join(cell["source"]), "outputs": []} for cell in code]}
     except (ValueError, KeyError, TypeError):
         raise InputError(f"{path} is not a notebook. Restore it from git, or generate it again.") from None
