@@ -55,6 +55,13 @@ WRONG = [
         "scaled-too-late",
         {"parameter.grad *= share": "pass", REDUCE_GRAD: f"{REDUCE_GRAD}; parameter.grad *= share"},
     ),
+    ("1.1", "wrong-value", {"max(0, ": "0 * max(0, "}),
+    ("1.4", "fixed-rank-count", {"dist.get_world_size()": "12"}),
+    (
+        "1.4",
+        "machine-ranks",
+        {"def average": "machine = runtime.machine()\ndef average", "dist.get_world_size()": "machine.ranks"},
+    ),
 ]
 
 ALSO_RIGHT = [

@@ -46,6 +46,14 @@ WRONG = [
     ("2.5", "single-row", {POLYFIT: "times[-1] / sizes[-1], times[0]"}),
     ("2.5", "wrong-units", {"1 / seconds_per_byte": "1e-9 / seconds_per_byte"}),
     ("2.5", "wrong-weights", {"w=1 / times": "w=times"}),
+    ("2.1", "one-lap", {"2 * (ranks - 1)": "(ranks - 1)"}),
+    ("2.2", "wrong-value", {" / repeats": " / (repeats + 1)"}),
+    (
+        "2.4",
+        "machine-ranks",
+        {"def all_reduce": "machine = runtime.machine()\ndef all_reduce", "dist.get_world_size()": "machine.ranks"},
+    ),
+    ("2.4", "fixed-rank-count", {"dist.get_world_size()": "8"}),
 ]
 
 ALSO_RIGHT = [

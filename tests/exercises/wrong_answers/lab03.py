@@ -41,6 +41,12 @@ WRONG = [
     ("3.5", "packaged-schedule", {"spare = ": f"return runtime.run_schedule({RING}, tensor); spare = "}),
     ("3.3", "library-collective", {"    for step": f"    {WRONG_CHUNK_OF_THE_LIBRARYS}\n    for step"}),
     ("3.5", "wrong-device", {"tensor.new_zeros(spare)": "torch.zeros(spare)"}),
+    (
+        "3.4",
+        "machine-ranks",
+        {"def ring": "machine = runtime.machine()\ndef ring", "dist.get_world_size()": "machine.ranks"},
+    ),
+    ("3.5", "wrong-shape", {"[: len(tensor)]": "[: len(padded) - 2 * bool(spare)]"}),
 ]
 
 ALSO_RIGHT = [

@@ -25,6 +25,11 @@ WRONG = [
     ("5.5", "not-the-slowest", {"max(": "min("}),
     ("5.5", "gpudirect-missed", {'"GDRDMA" in via': "True"}),
     ("5.5", "not-a-connection", {'via.startswith("NET/Socket")': '"NET/Socket" in log'}),
+    ("5.1", "one-lap", {"inside + outside": "(inside + outside) / 2"}),
+    ("5.2", "wrong-members", {"    grid = ": "    gpus_per_node = dist.get_world_size() // 2\n    grid = "}),
+    ("5.5", "gpudirect-missed", {'"GDRDMA" in via': 'via.endswith("GDRDMA")'}),
+    ("5.5", "misnamed", {'startswith("NET")': 'startswith("NET/IB")', "via[:3]": '"SHM" if "SHM" in via else "P2P"'}),
+    ("5.5", "not-the-slowest", {"max(names,": "max(names[-1:],"}),
 ]
 
 ALSO_RIGHT = [

@@ -3,6 +3,7 @@
 KEY = "(pod_of[node], leaf_of[node])"
 IN_NODE = "exchange(tensor, at(0, 1), at(0, -1))"
 ON_RAIL = "exchange(passed, at(1, 0), at(-1, 0))"
+IN_TURN = "for op in [send, receive][:: 1 if partner in half else -1]: op.op(op.tensor, partner).wait()"
 
 WRONG = [
     ("6.1", "bits-for-bytes", {" / 8": ""}),
@@ -31,6 +32,15 @@ WRONG = [
     ("6.5", "one-step-only", {ON_RAIL: "passed"}),
     ("6.5", "crossed-rails", {IN_NODE: "tensor", ON_RAIL: "exchange(passed, at(1, 1), at(-1, -1))"}),
     ("6.5", "wrong-way", {IN_NODE: "exchange(tensor, at(0, -1), at(0, 1))"}),
+    ("6.3", "not-across", {"    others = ": "    half = list(range(len(half)))\n    others = "}),
+    ("6.3", "took-turns", {"return dist.batch_isend_irecv([send, receive])": IN_TURN}),
+    ("6.3", "wrong-size", {"zeros(size,": "zeros(size // 2,"}),
+    ("6.5", "wrong-way", {ON_RAIL: "exchange(passed, at(-1, 0), at(1, 0))"}),
+    (
+        "6.5",
+        "machine-ranks",
+        {"def diagonal": "machine = runtime.machine()\ndef diagonal", "dist.get_world_size()": "machine.ranks"},
+    ),
 ]
 
 ALSO_RIGHT = [

@@ -23,6 +23,14 @@ WRONG = [
     ("7.5", "part-slices", {" // ": " / "}),
     ("7.5", "fixed-pooled", {"good.reshape(-1, cubes).all(axis=1).sum()": "good.sum() // cubes"}),
     ("7.5", "hosts-pooled", {"good.sum() //": "hosts_up.sum() // 16 //"}),
+    ("7.1", "bits-for-bytes", {"1e9 / 2": "1e9 / 16"}),
+    ("7.2", "wrong-value", {"if wrap else": "if wraps[0] else"}),
+    (
+        "7.4",
+        "machine-ranks",
+        {"def line": "machine = runtime.machine()\ndef line", "dist.get_world_size()": "machine.ranks"},
+    ),
+    ("7.5", "wrong-value", {"reshape(-1, cubes).all(axis=1)": "reshape(cubes, -1).all(axis=0)"}),
 ]
 
 ALSO_RIGHT = [("7.1", {"crossing / (links * headline_gbytes * 1e9 / 2)": "size * side / (4e9 * headline_gbytes)"})]

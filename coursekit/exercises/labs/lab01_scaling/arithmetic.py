@@ -3,6 +3,7 @@
 from random import Random
 
 from coursekit import collectives, training
+from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 
@@ -80,10 +81,10 @@ _STEP_SLIPS = (
 
 
 def _either_side_of_the_knee(generator: Random) -> Case:
-    """A job whose all-reduce takes a quarter, one or three times as long as its compute."""
+    """A job whose all-reduce takes from a quarter of its compute to so long that no slip of units can hide it."""
     case = _job(generator)
     all_reduce = _step_seconds(case["parameters"], case["ranks"], case["link_gbits"], compute_seconds=0)
-    return case | {"compute_seconds": float(f"{all_reduce * generator.choice([4, 1, 1 / 3]):.2g}")}
+    return case | {"compute_seconds": float(f"{all_reduce * generator.choice([4, 1, 1 / 3, 1 / 16]):.2g}")}
 
 
 STEP_TIME = Exercise(
@@ -95,14 +96,14 @@ STEP_TIME = Exercise(
         "The all-reduce takes `2 * (n - 1) / n * size / bandwidth`. The step is the compute, plus whatever part of "
         "that outlasts the backward pass, which may be nothing.",
     ),
-    check=formula_check(_step_seconds, _either_side_of_the_knee, _STEP_SLIPS),
+    check=dealt(formula_check(_step_seconds, _either_side_of_the_knee, _STEP_SLIPS)),
     draw=_job,
 )
 
 
 def _two_runs(generator: Random) -> Case:
     ranks, tokens, seconds = generator.choice([4, 8, 16, 64]), generator.randrange(2, 9) * 4096, generator.uniform(1, 9)
-    growth = generator.choice([1, 2, ranks])  # strong scaling, something between, weak scaling
+    growth = {"strong": 1, "between": 2, "weak": ranks}[generator.choice(["strong", "between", "weak"])]
     return {
         "tokens_one": tokens,
         "seconds_one": round(seconds, 2),
@@ -150,6 +151,6 @@ EFFICIENCY = Exercise(
         "Turn each run into a throughput, in tokens a second.",
         "Perfect scaling would give `ranks` times the throughput of one rank. What share of that was reached?",
     ),
-    check=formula_check(_efficiency, _two_runs, _EFFICIENCY_SLIPS),
+    check=dealt(formula_check(_efficiency, _two_runs, _EFFICIENCY_SLIPS)),
     draw=_two_runs,
 )

@@ -9,9 +9,11 @@ from torch import nn
 from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
+from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
+from coursekit.runtime.selection import MOST_RANKS
 
 _INPUTS = 5
 
@@ -73,6 +75,7 @@ def _judge_start(before: Floats, after: Floats) -> None:
     raise Mistake("wrong-value", "Every rank should end with the weights that rank 0 had at the start.")
 
 
+@refusing_machine_ranks()
 def _backward(rank: int, answer: Answer, seed: int, hidden: int, uneven: bool) -> tuple[int, Floats, Floats]:
     model = _model(seed, hidden)
     samples = 2 + (3 * rank + seed) % 11 if uneven else 4
@@ -111,27 +114,32 @@ def _judge_gradients(samples: Floats, local: Floats, got: Floats, *, uneven: boo
             if not uneven
             else "That is the plain sum. Weight each rank's gradient by its share of all the samples.",
         ),
-        ("fixed-rank-count", total / 2, "You divided by 2. Ask dist.get_world_size() for the number of ranks."),
         ("divided-twice", right / ranks, f"The result is {ranks} times too small: it was divided once too often."),
-        (
-            "mean-of-means",
-            total / ranks,
-            "That is the mean of the ranks' means, which gives a sample on a small shard more say than one on a "
-            "large shard. Weight each rank by its samples.",
-        ),
-        ("not-normalised", weighted, "You weighted by samples, but did not divide by their total."),
-        ("divided-by-ranks", weighted / ranks, "After weighting by samples, divide by the total samples, not ranks."),
-        (
-            "scaled-too-late",
-            total * samples[:, None] / samples.sum(),
-            "You scaled after the all-reduce, when the ranks' gradients were already mixed. Scale before it.",
-        ),
-        (
-            "not-weighted",
-            total / samples.sum(),
-            "Each gradient is already a mean over its shard. Multiply it by the shard's samples before adding.",
-        ),
     ]
+    if not uneven:
+        advice = f"You divided by {{}} on {ranks} ranks. Ask dist.get_world_size() for the number of ranks."
+        known += [("fixed-rank-count", total / count, advice.format(count)) for count in range(2, MOST_RANKS + 1)]
+    else:
+        known += [
+            (
+                "mean-of-means",
+                total / ranks,
+                "That is the mean of the ranks' means, which gives a sample on a small shard more say than one on a "
+                "large shard. Weight each rank by its samples.",
+            ),
+            ("not-normalised", weighted, "You weighted by samples, but did not divide by their total."),
+            ("divided-by-ranks", weighted / ranks, "After weighting by samples, divide by their total, not the ranks."),
+            (
+                "scaled-too-late",
+                total * samples[:, None] / samples.sum(),
+                "You scaled after the all-reduce, when the ranks' gradients were already mixed. Scale before it.",
+            ),
+            (
+                "not-weighted",
+                total / samples.sum(),
+                "Each gradient is already a mean over its shard. Multiply it by the shard's samples before adding.",
+            ),
+        ]
     for name, pattern, feedback in known:
         if _same(got, pattern):
             raise Mistake(name, feedback)

@@ -3,6 +3,7 @@
 from random import Random
 
 from coursekit import collectives
+from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.units import GB, MB, GiB, MiB
@@ -44,7 +45,8 @@ _SLIPS = (
         "You paid the latency once. A ring pays it at each of its 2(n-1) steps.",
         lambda case: scaled("step_microseconds", 1 / collectives.latency_steps("all_reduce", case["ranks"]))(case),
     ),
-    Slip("one-lap", "The ring makes two laps, so there are 2(n-1) steps.", scaled("step_microseconds", 0.5)),
+    Slip("one-lap", "The ring makes two laps, so there are 2(n-1) steps.", scaled("scale", 0.5)),
+    Slip("one-lap", "The ring pays the latency on both of its laps: 2(n-1) times.", scaled("step_microseconds", 0.5)),
     Slip(
         "microseconds-as-seconds", "The latency is in microseconds: multiply by 1e-6.", scaled("step_microseconds", 1e6)
     ),
@@ -68,6 +70,6 @@ PREDICT = Exercise(
         "Convert first: the size to bytes, the rate to bytes per second in one direction, the latency to seconds.",
         "A ring all-reduce is `2 * (n - 1)` steps, and each is one message of `size / n` bytes.",
     ),
-    check=formula_check(_seconds, _question, _SLIPS),
+    check=dealt(formula_check(_seconds, _question, _SLIPS)),
     draw=_question,
 )

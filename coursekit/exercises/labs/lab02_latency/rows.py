@@ -11,17 +11,20 @@ from coursekit import collectives
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.outputs import close, name_the_mistake, number, pair
+from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
+from coursekit.runtime.selection import MOST_RANKS
 from coursekit.units import GB
 
 
+@refusing_machine_ranks()
 def _agree(rank: int, answer: Answer, seed: int) -> list[tuple[float, float]]:
     generator, ranks = Random(seed), dist.get_world_size()
     outcomes = []
-    for straggler in (ranks - 1, 0):
+    for straggler in range(ranks):
         times = [generator.uniform(1e-4, 2e-4) + 3e-4 * (peer == straggler) for peer in range(ranks)]
         with watch():
             agreed = call(answer, times[rank])
@@ -69,6 +72,7 @@ def _inspect(timed: Timed, size: int) -> None:
     timed.refuse_extra_work()
 
 
+@refusing_machine_ranks()
 def _row(rank: int, answer: Answer, size: int, seconds: float) -> tuple[float, float]:
     timings: list[Timed] = []
 
@@ -98,14 +102,20 @@ def _judge_row(size: int, seconds: float, times: Floats, got: Floats) -> None:
         raise Mistake("wrong-time", "The first number should be the timer's result, unchanged: (seconds, busbw).")
     if close(got, right):
         return
+    # The factor is 1 for two ranks, so leaving it out and fixing n at 2 give the same number.
+    factor = f"busbw is algbw times 2(n-1)/n, where n is dist.get_world_size(): here {len(got)}."
     known = [
-        ("algbw-for-busbw", algbw, "That is algbw, size over time. busbw multiplies it by 2(n-1)/n."),
+        ("algbw-for-busbw", algbw, f"That is algbw, size over time. {factor}"),
         ("one-lap", right / 2, "(n-1)/n is the factor for one lap of the ring. An all-reduce makes two."),
         ("large-n-limit", 2 * algbw, "2 is the limit for many ranks. Use the exact 2(n-1)/n."),
         ("both-directions", 2 * right, "You summed both directions. busbw counts the bytes sent, not those received."),
         ("bits-for-bytes", 8 * right, "That is in bits a second. Return bytes a second."),
         ("gigabytes", right / GB, "That is in GB/s. Return bytes a second."),
         ("elements-for-bytes", right / 4, "You divided elements by the time. Use the size in bytes."),
+        *(
+            ("fixed-rank-count", collectives.busbw("all_reduce", size, seconds, n), f"You took n to be {n}. {factor}")
+            for n in range(3, MOST_RANKS + 1)
+        ),
     ]
     name_the_mistake(got, known)
     raise Mistake(

@@ -14,6 +14,7 @@ from coursekit.exercises.verdicts import Mistake
 from coursekit.units import format_time
 
 _MAX_CALLS = 100_000
+_TOLERANCE = 1e-4
 
 
 @dataclass
@@ -25,6 +26,7 @@ class _Queue:
     now: float = 100.0
     busy_until: float = 0.0
     events: list[str] = field(default_factory=list)
+    readings: list[float] = field(default_factory=list)
 
     def op(self) -> None:
         self.now += self.launch
@@ -38,6 +40,7 @@ class _Queue:
 
     def clock(self) -> float:
         self._note("clock")
+        self.readings.append(self.now)
         return self.now
 
     def _note(self, event: str) -> None:
@@ -77,18 +80,19 @@ def _diagnose(events: list[str], repeats: int) -> None:
 
 
 def _check(answer: Answer, generator: Random) -> None:
-    for _ in range(3):
-        duration, repeats = generator.uniform(40e-6, 400e-6), generator.randrange(20, 60)
+    for repeats in generator.sample(range(20, 60), 3):
+        duration = generator.uniform(40e-6, 400e-6)
         queue = _Queue(launch=duration / 8, duration=duration, set_up=generator.uniform(0.2, 2), wake=duration / 10)
         got = number(call(answer, queue.op, queue.synchronize, queue.clock, repeats), "seconds per call")
         _diagnose(queue.events, repeats)
-        if math.isclose(got, duration * repeats, rel_tol=0.03):
+        elapsed = queue.readings[-1] - queue.readings[0]
+        if math.isclose(got, elapsed, rel_tol=_TOLERANCE):
             raise Mistake("total-for-mean", "That is the time of all the calls. Divide by `repeats`.")
-        if not math.isclose(got, duration, rel_tol=0.03):
+        if not math.isclose(got, elapsed / repeats, rel_tol=_TOLERANCE):
             raise Mistake(
                 "wrong-value",
-                f"The calls are in the right order, but an operation of {format_time(duration)} came out as "
-                f"{got:.3g} s. Return the elapsed seconds divided by `repeats`.",
+                f"The calls are in the right order, but {repeats} of them in {format_time(elapsed)} came out as "
+                f"{got:.4g} s each. Return the elapsed seconds divided by `repeats`.",
             )
 
 

@@ -13,6 +13,7 @@ from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
 from coursekit.exercises.outputs import values_of
+from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
@@ -21,6 +22,7 @@ from coursekit.quantities import Floats
 Expectation: TypeAlias = Callable[[Floats], tuple[Floats, Iterable[tuple[str, Floats, str]]]]
 
 
+@refusing_machine_ranks()
 def _apply(rank: int, answer: Answer, seed: int, shard: int, whole: bool, spare: int) -> tuple[Floats, Floats]:
     length = shard * (torch.distributed.get_world_size() if whole else 1) + spare
     values = whole_numbers(seed, rank, length)
@@ -87,7 +89,7 @@ def _check(
     spares: tuple[int, ...] = (0,),
 ) -> None:
     """`whole` inputs are a shard for every rank, plus each of `spares` elements in turn."""
-    padding = max(spares)  # an answer may pad every chunk, even where the length would have divided
+    padding = int(any(spares))  # an answer may pad every chunk, even where the length would have divided
     for spare in spares:
         shard = generator.randrange(5, 40)
         for outcomes in rank_runs(_apply, answer, generator.randrange(2**31), shard, whole, spare, sends_only=True):
@@ -185,5 +187,5 @@ ALL_REDUCE = Exercise(
         "Your two halves do the work. But both ends of a send must agree on its size, so the chunks must be equal.",
         "Append `-len(tensor) % n` zeros, made with `tensor.new_zeros`, and cut them off the result.",
     ),
-    check=partial(_check, expect=_summed, rounds=lambda ranks: 2 * (ranks - 1), whole=True, spares=(0, 1)),
+    check=partial(_check, expect=_summed, rounds=lambda ranks: 2 * (ranks - 1), whole=True, spares=(0, 1, 2)),
 )

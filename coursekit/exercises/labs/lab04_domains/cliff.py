@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from random import Random
 
+from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.units import GB, GiB
@@ -21,7 +22,7 @@ def _cluster(generator: Random) -> Case:
 
 def _inside_or_across(generator: Random) -> Case:
     case = _cluster(generator)
-    return case | {"ranks": case["domain_size"]} if generator.random() < 0.4 else case
+    return case | {"ranks": case["domain_size"]} if generator.choice([True, False]) else case
 
 
 def _seconds(
@@ -75,6 +76,6 @@ ALLTOALL = Exercise(
         "A piece is `size / ranks`. `domain_size - 1` of them use the scale-up link and `ranks - domain_size` the NIC. "
         "The slower group decides.",
     ),
-    check=formula_check(_seconds, _inside_or_across, _SLIPS),
+    check=dealt(formula_check(_seconds, _inside_or_across, _SLIPS)),
     draw=_cluster,
 )

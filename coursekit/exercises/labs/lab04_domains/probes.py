@@ -5,6 +5,7 @@ would take between hidden rates. So the result can be checked exactly, on any ma
 """
 
 from collections.abc import Callable
+from itertools import islice
 from random import Random
 from typing import Any
 
@@ -16,39 +17,52 @@ from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.outputs import close, name_the_mistake, number
+from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
 from coursekit.units import GB
 
+# NCCL is slow to make a group, and more ranks than this have too many pairs for a check's deadline.
+_MOST_OWN_RANKS = 4
+
 
 def _hidden_rates(seed: int, ranks: int) -> Floats:
     return np.random.default_rng(seed).uniform(10 * GB, 400 * GB, (ranks, ranks)) * (1 - np.eye(ranks))
 
 
-def _traffic(timed: Timed, size: int) -> Floats:
+def _traffic(timed: Timed, size: int, one_pair: bool) -> Floats:
     """The bytes that each rank sent to each other."""
     timed.refuse_extra_work()
-    sent = np.zeros((dist.get_world_size(),) * 2)
+    rank, ranks = dist.get_rank(), dist.get_world_size()
+    sent, received = both = np.zeros((2, ranks, ranks))
     for made in timed.named("send"):
         if made.tensor.nbytes != size:
             name = "elements-for-bytes" if made.tensor.numel() == size else "wrong-size"
             raise Mistake(name, f"A message should be {size:,} bytes, and yours is {made.tensor.nbytes:,}.")
-        sent[dist.get_rank(), made.peer] += size
+        sent[rank, made.peer] += size
+    received[:, rank] = bool(timed.named("recv"))
     timed.refuse_shared_buffers()
-    total = torch.tensor(sent, device=runtime.device())
+    total = torch.tensor(both, device=runtime.device())
     dist.all_reduce(total)
-    return np.asarray(total.cpu().numpy())
+    sent, received = np.asarray(total.cpu().numpy())
+    # A pair's own group numbers its ranks 0 and 1, so there only the receiver can say who it is.
+    return np.asarray(sent.sum(axis=1, keepdims=True) * received if one_pair else sent)
 
 
+@refusing_machine_ranks()
 def _measure(rank: int, answer: Answer, seed: int, size: int, one_pair: bool) -> Any:
     ranks = dist.get_world_size()
     rates = _hidden_rates(seed, ranks)
     timings: list[float] = []
+    groups = dist.get_pg_count()
 
     def timer(op: Callable[[], object]) -> float:
-        sent = _traffic(run_timed(op, seen), size)
+        timed = run_timed(op, seen)
+        if one_pair and dist.get_pg_count() > groups and any((made.peer or 0) > 1 for made in timed.calls):
+            raise Mistake("group-unused", "The pair has a group of its own. Pass it as `group=` to send and recv.")
+        sent = _traffic(timed, size, one_pair)
         if one_pair and sent.sum() != size:
             raise Mistake(
                 "not-one-pair",
@@ -84,7 +98,8 @@ def _unit_mistakes(right: Any) -> list[tuple[str, Any, str]]:
 
 def _check_matrix(answer: Answer, generator: Random) -> None:
     seed, size = generator.randrange(2**31), generator.randrange(8, 64) * 1024
-    for outcomes in rank_runs(_measure, answer, seed, size, True):
+    runs = rank_runs(_measure, answer, seed, size, True)
+    for outcomes in runs if runtime.machine().ranks <= _MOST_OWN_RANKS else islice(runs, 1):
         got, right = np.array(list(outcomes)), _hidden_rates(seed, len(outcomes))
         if close(got, right):
             continue
@@ -137,10 +152,10 @@ MATRIX = Exercise(
     id="4.2",
     title="The pair matrix",
     hints=(
-        "Every rank runs the same two loops and calls `timer` for every pair. Only what it does inside differs: the "
+        "Every rank loops over `each_pair()` and calls `timer` for every pair. Only what it does inside differs: the "
         "sender sends, the receiver receives, and the rest do nothing.",
-        "Write `def transfer():` with `if rank == sender: dist.send(buffer, receiver)` and an `elif` for `dist.recv`. "
-        "Then `matrix[sender, receiver] = size / timer(transfer)`.",
+        "Write `def transfer():` with `if rank == sender: dist.send(buffer, receiver, group=group)` and an `elif` for "
+        "`dist.recv`. Then `matrix[sender, receiver] = size / timer(transfer)`.",
     ),
     check=_check_matrix,
 )

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable
 from random import Random
 
+from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.units import GB
@@ -35,7 +36,14 @@ def _seconds(
 
 _SLIPS = (
     Slip("bits-for-bytes", "You took bits for bytes. The NICs are in Gb/s.", scaled("nic_gbits", 8)),
-    Slip("both-directions", "The scale-up headline sums both directions. Halve it.", scaled("headline_gbytes", 2)),
+    Slip(
+        "both-directions",
+        "Your time inside the node is half what it should be. The headline sums both directions, so halve it; and "
+        "there are two phases inside, each of one lap.",
+        scaled("headline_gbytes", 2),
+    ),
+    Slip("one-lap", "That is half the time. Each level is an all-reduce, which is two laps.", scaled("size", 0.5)),
+    Slip("nic-halved", "A NIC's rate is already for one direction.", scaled("nic_gbits", 0.5)),
     Slip(
         "missing-giga",
         "Both rates are in giga: multiply them by 1e9.",
@@ -72,6 +80,6 @@ TWO_LEVEL_TIME = Exercise(
         "Seen from outside, a node is one rank with the whole array and a link of `nics` times the NIC's rate. Add an "
         "all-reduce among `nodes` such ranks.",
     ),
-    check=formula_check(_seconds, _cluster, _SLIPS),
+    check=dealt(formula_check(_seconds, _cluster, _SLIPS)),
     draw=_cluster,
 )

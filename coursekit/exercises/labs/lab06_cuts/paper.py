@@ -6,6 +6,7 @@ from random import Random
 from typing import Any
 
 from coursekit.exercises.calling import call
+from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Answer, Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.exercises.outputs import integers, wrong_type
@@ -48,7 +49,7 @@ BISECTION = Exercise(
         "The narrowest cut keeps each leaf's hosts together. How much can one leaf send to the other half?",
         "Each of `leaves / 2` leaves sends through `min(down, up)` ports.",
     ),
-    check=formula_check(_bisection, _tree, _SLIPS),
+    check=dealt(formula_check(_bisection, _tree, _SLIPS)),
     draw=_tree,
 )
 
@@ -62,7 +63,7 @@ def _sides(halves: Any) -> list[frozenset[int]]:
 
 
 def _check_halves(answer: Answer, generator: Random) -> None:
-    for ranks in (4, 2, 3, generator.choice([5, 7]), generator.choice([6, 8])):
+    for ranks in (4, 2, 3, 5, 6, 7, 8):
         everyone, sides = frozenset(range(ranks)), _sides(call(answer, ranks))
         if odd := [sorted(side) for side in sides if len(side) != ranks // 2 or not side <= everyone]:
             raise Mistake("not-a-half", f"{odd[0]} is not {ranks // 2} different ranks out of {ranks}.")

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import combinations
 from random import Random
 from typing import Any
 
@@ -10,11 +11,12 @@ import torch
 import torch.distributed as dist
 
 from coursekit import runtime
-from coursekit.exercises.calling import call, rank_runs
+from coursekit.exercises.calling import call, quick_node, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.grids import changes_both_axes, emulated_grid, grid_of
 from coursekit.exercises.inputs import whole_numbers
+from coursekit.exercises.layouts import grid_runs, grid_with
 from coursekit.exercises.outputs import close, name_the_mistake, number, values_of
+from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -22,12 +24,9 @@ from coursekit.exercises.watching import watch
 _SECONDS = 0.25  # what the check's timer always answers
 
 
-def _side(seed: int, ranks: int) -> list[int]:
-    return sorted(Random(seed).sample(range(ranks), ranks // 2))
-
-
-def _cut(rank: int, answer: Answer, seed: int, size: int) -> float:
-    side = _side(seed, dist.get_world_size())
+@refusing_machine_ranks()
+def _cut(rank: int, answer: Answer, sides: dict[int, list[int]], size: int) -> float:
+    side = sides[dist.get_world_size()]
     timings: list[Timed] = []
 
     def timer(op: Callable[[], object]) -> float:
@@ -35,7 +34,7 @@ def _cut(rank: int, answer: Answer, seed: int, size: int) -> float:
         return _SECONDS
 
     with watch() as seen:
-        rate = call(answer, side, size, timer)
+        rate = call(answer, list(side), size, timer)
     if len(timings) != 1:
         raise Mistake("timer-misused", "Every rank must call the timer exactly once, even one that has no partner.")
     if rank in side and seen.calls and not timings[0].calls:
@@ -44,23 +43,32 @@ def _cut(rank: int, answer: Answer, seed: int, size: int) -> float:
 
 
 def _check_cut(answer: Answer, generator: Random) -> None:
-    size = 8 * generator.randrange(100, 500)
-    for emulate in (emulated_grid(), None):
-        seed = generator.randrange(2**31)
-        for outcomes in rank_runs(_cut, answer, seed, size, emulate=emulate):
-            side = _side(seed, len(outcomes))
-            if outcomes.timeline:
-                _judge_pairs([each for each in outcomes.timeline.transfers if each.size], side, size)
-            right = len(side) * size / _SECONDS
-            if not close(list(outcomes), right):
-                known = [
-                    ("both-directions", 2 * right, "You counted both directions. Give the rate of one."),
-                    ("one-pair", size / _SECONDS, "That is one pair's rate. The cut carries all of the pairs."),
-                ]
-                name_the_mistake(list(outcomes), known)
-                raise Mistake(
-                    "wrong-value", f"{len(side)} pairs, {size} bytes and {_SECONDS} s make {right:g} bytes/s."
-                )
+    size, own = 8 * generator.randrange(100, 500), runtime.machine().ranks
+    # Every half of four ranks and of three, since a fixed choice of partners suits some halves by luck.
+    for ranks in (4, 3):
+        for side in map(list, combinations(range(ranks), ranks // 2)):
+            _judge_cut(next(rank_runs(_cut, answer, {ranks: side}, size, emulate=quick_node(ranks))), side, size)
+    sides = {ranks: sorted(generator.sample(range(ranks), ranks // 2)) for ranks in (3, own)}
+    for outcomes in rank_runs(_cut, answer, sides, size):
+        _judge_cut(outcomes, sides[len(outcomes)], size)
+
+
+def _judge_cut(outcomes: runtime.Results[float], side: list[int], size: int) -> None:
+    if outcomes.timeline:
+        replayed = outcomes.timeline.cost(outcomes.timeline.topology)
+        _judge_pairs([each for each in replayed.transfers if each.size], side, size)
+    right = len(side) * size / _SECONDS
+    if not close(list(outcomes), right):
+        known = [
+            ("both-directions", 2 * right, "You counted both directions. Give the rate of one."),
+            ("one-pair", size / _SECONDS, "That is one pair's rate. The cut carries all of the pairs."),
+        ]
+        name_the_mistake(list(outcomes), known)
+        raise Mistake(
+            "wrong-value",
+            f"On {len(outcomes)} ranks, {len(side)} pairs, {size} bytes and {_SECONDS} s make {right:g} bytes/s. "
+            "Every rank should return that.",
+        )
 
 
 def _judge_pairs(transfers: list[Any], side: list[int], size: int) -> None:
@@ -70,35 +78,40 @@ def _judge_pairs(transfers: list[Any], side: list[int], size: int) -> None:
                 "not-across", f"With the half {side}, rank {each.source} sent to {each.destination}, on its own side."
             )
         if each.size != size:
-            raise Mistake("elements-for-bytes", f"A message had {each.size} bytes, not {size}. Use torch.uint8.")
+            name = "wrong-size" if each.size % size else "elements-for-bytes"
+            raise Mistake(name, f"A message had {each.size} bytes, not {size}. A torch.uint8 element is one byte.")
     senders, receivers = (Counter(getattr(each, end) for each in transfers) for end in ("source", "destination"))
     if list(senders.values()) != [1] * 2 * len(side) or senders != receivers:
         raise Mistake("not-paired", "Each rank of the half, and its one partner, should send once and receive once.")
+    if len({each.start for each in transfers}) > 1:
+        raise Mistake("took-turns", "The two directions took turns. Put a rank's send and receive in one batch.")
 
 
-def _hop(rank: int, answer: Answer, seed: int) -> tuple[Any, Any]:
+@refusing_machine_ranks()
+def _hop(rank: int, answer: Answer, seed: int, nodes: int) -> tuple[Any, Any]:
     values = whole_numbers(seed, rank, 50)
     tensor = torch.tensor(values, device=runtime.device())
     with watch():
-        result = call(answer, tensor, grid_of(dist.get_world_size()).shape[1])
+        result = call(answer, tensor, grid_with(nodes, dist.get_world_size()).shape[1])
     return values, values_of(result, shape=values.shape)
 
 
 def _check_hop(answer: Answer, generator: Random) -> None:
-    for outcomes in rank_runs(_hop, answer, generator.randrange(2**31), emulate=emulated_grid()):
-        sent, got = (np.array(each)[grid_of(len(outcomes))] for each in zip(*outcomes, strict=True))
+    for grid, outcomes in grid_runs(_hop, answer, generator.randrange(2**31)):
+        sent, got = (np.array(each)[grid] for each in zip(*outcomes, strict=True))
         if not np.array_equal(got, np.roll(sent, (1, 1), (0, 1))):
             known = [
                 ("one-step-only", np.roll(sent, 1, 0), "The tensors changed node, but not rail."),
                 ("one-step-only", np.roll(sent, 1, 1), "The tensors changed rail, but not node."),
-                ("wrong-way", np.roll(sent, (-1, -1), (0, 1)), "Send to the next rail and node, not the ones before."),
+                ("wrong-way", np.roll(sent, (1, -1), (0, 1)), "Send to the next rail, not the one before."),
+                ("wrong-way", np.roll(sent, (-1, 1), (0, 1)), "Send to the next node, not the one before."),
             ]
             name_the_mistake(got, known)
             raise Mistake(
                 "wrong-value", "Some rank got the wrong tensor. The last rail's next is rail 0 of the same node."
             )
         for each in outcomes.timeline.transfers if outcomes.timeline else ():
-            if changes_both_axes(each.source, each.destination):
+            if np.not_equal(*(divmod(end, grid.shape[1]) for end in (each.source, each.destination))).all():
                 raise Mistake(
                     "crossed-rails",
                     f"The values are right, but rank {each.source} sent straight to rank {each.destination}, on "

@@ -1,11 +1,15 @@
 """Exercises 7.1, 7.2 and 7.5, which need no ranks: a torus's all-to-all and its hops, and a pod's slices."""
 
+from collections.abc import Iterable, Sequence
+from functools import cache
+from itertools import product, repeat
 from random import Random
 
 import numpy as np
 
 from coursekit import fabric
 from coursekit.exercises.calling import call
+from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Answer, Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.exercises.outputs import name_the_mistake, number, pair
@@ -27,7 +31,13 @@ def _seconds(size: float, side: int, axes: int, headline_gbytes: float) -> float
 
 
 _SLIPS = (
-    Slip("both-directions", "The headline sums a link's two directions. Halve it.", scaled("headline_gbytes", 2)),
+    Slip(
+        "both-directions",
+        "That is half the time. The headline sums a link's two directions, so halve it; and count each severed link "
+        "once.",
+        scaled("headline_gbytes", 2),
+    ),
+    Slip("bits-for-bytes", "The headline is in GB/s, bytes already: do not divide by 8.", scaled("size", 8)),
     Slip(
         "wraparound-forgotten",
         "That is twice the time. A cut severs each ring in two places, and only a quarter of the data crosses "
@@ -49,30 +59,38 @@ ALLTOALL = Exercise(
         "Cut the torus in half. How many bytes go from left to right, and how many links do they have?",
         "Half of the `side ** axes` chips each send half of `size`, over `2 * side ** (axes - 1)` links.",
     ),
-    check=formula_check(_seconds, _slice, _SLIPS),
+    check=dealt(formula_check(_seconds, _slice, _SLIPS)),
     draw=_slice,
 )
 
 
+@cache
+def _axis(length: int, wrap: bool) -> fabric.Topology:
+    return fabric.torus((length,), bandwidth=1, wrap=wrap)
+
+
+def _hops(a: Sequence[int], b: Sequence[int], shape: Sequence[int], wraps: Iterable[bool]) -> int:
+    return sum(_axis(length, wrap).hops(x, y) for x, y, length, wrap in zip(a, b, shape, wraps, strict=False))
+
+
 def _check_hops(answer: Answer, generator: Random) -> None:
-    for _ in range(6):
-        shape = tuple(generator.sample(range(3, 10), generator.choice([2, 3])))
-        wraps = [True, False, generator.random() < 0.5][: len(shape)]
-        generator.shuffle(wraps)
-        grids = [fabric.torus(shape, bandwidth=1, wrap=wrap) for wrap in (wraps, False, True)]
-        pairs = [generator.sample(range(grids[0].endpoints), 2) for _ in range(30)]
-        places = [[tuple(map(int, np.unravel_index(chip, shape))) for chip in chips] for chips in pairs]
-        got = [number(call(answer, *ends, shape, tuple(wraps)), "the hops") for ends in places]
-        right, never, always = ([grid.hops(*chips) for chips in pairs] for grid in grids)
-        if got != right:
-            known = [
-                ("never-wraps", never, "Where an axis wraps, the other way round may be shorter."),
-                ("always-wraps", always, "An axis that does not wrap has only the direct way."),
-            ]
-            name_the_mistake(got, known)
-            index = next(index for index, hops in enumerate(right) if hops != got[index])
-            route = f"From {places[index][0]} to {places[index][1]}, in {shape} with wraps {wraps}"
-            raise Mistake("wrong-value", f"{route}, is {right[index]} hops, and you said {got[index]:g}.")
+    cases = [
+        (a, b, shape, wraps)
+        for shape in ((7, 4), (2, 3, 4))
+        for wraps in product((False, True), repeat=len(shape))
+        for a, b in product(np.ndindex(shape), repeat=2)
+    ]
+    got = [number(call(answer, *case), "the hops") for case in cases]
+    right = [_hops(*case) for case in cases]
+    if wrong := np.flatnonzero(np.not_equal(got, right)).tolist():
+        never, always = ([_hops(*case[:3], repeat(wrap)) for case in cases] for wrap in (False, True))
+        known = [
+            ("never-wraps", never, "Where an axis wraps, the other way round may be shorter."),
+            ("always-wraps", always, "An axis that does not wrap has only the direct way."),
+        ]
+        name_the_mistake(got, known)
+        route = "From {} to {}, in {} with wraps {}".format(*cases[wrong[0]])
+        raise Mistake("wrong-value", f"{route}, is {right[wrong[0]]} hops, and you said {got[wrong[0]]:g}.")
 
 
 HOPS = Exercise(
@@ -87,25 +105,31 @@ HOPS = Exercise(
 
 
 def _check_slices(answer: Answer, generator: Random) -> None:
-    for _ in range(10):
-        cubes = generator.choice([2, 4, 8])
-        hosts_up = np.random.default_rng(generator.randrange(2**31)).random((64, 16)) > 0.01
-        got = pair(call(answer, hosts_up.copy(), cubes), "the slices with switches, and without")
-        healthy = hosts_up.all(axis=1)
-        right = healthy.sum() // cubes, healthy.reshape(-1, cubes).all(axis=1).sum()
-        if got != right:
-            known = [
-                ("swapped", right[::-1], "Return the count with switches first."),
-                ("part-slices", (healthy.sum() / cubes, right[1]), "Part of a slice is no use. Round down."),
-                ("fixed-pooled", (right[0], right[0]), "Without switches, one bad cube spoils its whole run of rows."),
-                ("hosts-pooled", (hosts_up.sum() // (16 * cubes), right[1]), "Switches move whole cubes, not hosts."),
-            ]
-            name_the_mistake(got, known)
-            raise Mistake(
-                "wrong-value",
-                f"With the cubes {np.flatnonzero(~healthy).tolist()} of {len(hosts_up)} down, and {cubes} to a slice, "
-                f"the counts are {right[0]} and {right[1]}. You said {got[0]:g} and {got[1]:g}.",
-            )
+    sizes = np.tile([2, 4, 8], 4)
+    pods = np.random.default_rng(generator.randrange(2**31)).random((len(sizes), 64, 16)) > 0.01
+    pods[0] = True
+    pods[0, [1, 2, 4], [0, 15, 7]] = False  # whatever the seed, the usual slips differ on this one
+    cases = list(zip(pods, sizes.tolist(), strict=True))
+    got = [pair(call(answer, pod.copy(), cubes), "the slices with switches, and without") for pod, cubes in cases]
+    healthy = np.asarray(pods.all(axis=2))
+    switched = healthy.sum(axis=1) // sizes
+    fixed = [pod.reshape(-1, cubes * pod.shape[1]).all(axis=1).sum() for pod, cubes in cases]
+    if wrong := np.flatnonzero((np.c_[switched, fixed] != got).any(axis=1)).tolist():
+        by_hosts = pods.sum(axis=(1, 2)) // (pods.shape[2] * sizes)
+        known = [
+            ("swapped", np.c_[fixed, switched], "Return the count with switches first."),
+            ("part-slices", np.c_[healthy.sum(axis=1) / sizes, fixed], "Part of a slice is no use. Round down."),
+            ("fixed-pooled", np.c_[switched, switched], "Without switches, one bad cube spoils its whole run of rows."),
+            ("hosts-pooled", np.c_[by_hosts, fixed], "Switches move whole cubes, not hosts."),
+        ]
+        name_the_mistake(got, known)
+        case = wrong[0]
+        raise Mistake(
+            "wrong-value",
+            f"With the cubes {np.flatnonzero(~healthy[case]).tolist()} of {pods.shape[1]} down, and {sizes[case]} to a "
+            f"slice, the counts are {switched[case]} and {fixed[case]}. You said {got[case][0]:g} and "
+            f"{got[case][1]:g}.",
+        )
 
 
 SLICES = Exercise(
