@@ -18,6 +18,7 @@ WRONG = [
     ("7.4", "library-collective", {"    for step": "    dist.all_gather(shards, shard); n = 1\n    for step"}),
     ("7.4", "not-neighbours", {"        ops = []": AROUND_THE_BACK}),
     ("7.4", "wrong-value", {"range(1, n)": "range(1, n - 1)"}),
+    ("7.4", "nccl-rule", {"0 <= coming < n": "0 < coming < n"}),
     ("7.4", "missing-wait", {"work.wait()": "pass"}),
     ("7.4", "too-many-bytes", {"range(1, n)": "[1, *range(1, n)]"}),
     ("7.5", "part-slices", {" // ": " / "}),

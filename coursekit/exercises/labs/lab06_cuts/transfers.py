@@ -20,13 +20,19 @@ from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
+from coursekit.runtime.selection import MOST_RANKS
 
 _SECONDS = 0.25  # what the check's timer always answers
 
 
+def _side(order: list[int], ranks: int) -> list[int]:
+    """The half of `ranks` that comes first in `order`."""
+    return sorted([rank for rank in order if rank < ranks][: ranks // 2])
+
+
 @refusing_machine_ranks()
-def _cut(rank: int, answer: Answer, sides: dict[int, list[int]], size: int) -> float:
-    side = sides[dist.get_world_size()]
+def _cut(rank: int, answer: Answer, order: list[int], size: int) -> float:
+    side = _side(order, dist.get_world_size())
     timings: list[Timed] = []
 
     def timer(op: Callable[[], object]) -> float:
@@ -43,14 +49,14 @@ def _cut(rank: int, answer: Answer, sides: dict[int, list[int]], size: int) -> f
 
 
 def _check_cut(answer: Answer, generator: Random) -> None:
-    size, own = 8 * generator.randrange(100, 500), runtime.machine().ranks
+    size = 8 * generator.randrange(100, 500)
     # Every half of four ranks and of three, since a fixed choice of partners suits some halves by luck.
     for ranks in (4, 3):
         for side in map(list, combinations(range(ranks), ranks // 2)):
-            _judge_cut(next(rank_runs(_cut, answer, {ranks: side}, size, emulate=quick_node(ranks))), side, size)
-    sides = {ranks: sorted(generator.sample(range(ranks), ranks // 2)) for ranks in (3, own)}
-    for outcomes in rank_runs(_cut, answer, sides, size):
-        _judge_cut(outcomes, sides[len(outcomes)], size)
+            _judge_cut(next(rank_runs(_cut, answer, side, size, emulate=quick_node(ranks))), side, size)
+    order = generator.sample(range(MOST_RANKS), MOST_RANKS)
+    for outcomes in rank_runs(_cut, answer, order, size):
+        _judge_cut(outcomes, _side(order, len(outcomes)), size)
 
 
 def _judge_cut(outcomes: runtime.Results[float], side: list[int], size: int) -> None:
