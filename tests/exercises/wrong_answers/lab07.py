@@ -18,11 +18,20 @@ WRONG = [
     ("7.4", "library-collective", {"    for step": "    dist.all_gather(shards, shard); n = 1\n    for step"}),
     ("7.4", "not-neighbours", {"        ops = []": AROUND_THE_BACK}),
     ("7.4", "wrong-value", {"range(1, n)": "range(1, n - 1)"}),
+    ("7.4", "nccl-rule", {"0 <= coming < n": "0 < coming < n"}),
     ("7.4", "missing-wait", {"work.wait()": "pass"}),
     ("7.4", "too-many-bytes", {"range(1, n)": "[1, *range(1, n)]"}),
     ("7.5", "part-slices", {" // ": " / "}),
     ("7.5", "fixed-pooled", {"good.reshape(-1, cubes).all(axis=1).sum()": "good.sum() // cubes"}),
     ("7.5", "hosts-pooled", {"good.sum() //": "hosts_up.sum() // 16 //"}),
+    ("7.1", "bits-for-bytes", {"1e9 / 2": "1e9 / 16"}),
+    ("7.2", "wrong-value", {"if wrap else": "if wraps[0] else"}),
+    (
+        "7.4",
+        "machine-ranks",
+        {"def line": "machine = runtime.machine()\ndef line", "dist.get_world_size()": "machine.ranks"},
+    ),
+    ("7.5", "wrong-value", {"reshape(-1, cubes).all(axis=1)": "reshape(cubes, -1).all(axis=0)"}),
 ]
 
 ALSO_RIGHT = [("7.1", {"crossing / (links * headline_gbytes * 1e9 / 2)": "size * side / (4e9 * headline_gbytes)"})]
