@@ -9,6 +9,9 @@ WRONG = [
     ("8.2", "pieces-for-flows", {" / queue_pairs": ""}),
     ("8.2", "hashed-together", {" / queue_pairs": "", " * queue_pairs": ""}),
     ("8.2", "not-random", {".max()": ".sum() / paths"}),
+    ("8.2", "wrong-value", {"(paths, size=flows *": "(flows, size=paths *"}),
+    ("8.2", "wrong-value", {"integers(paths,": "integers(flows,"}),
+    ("8.3", "barrier", {"        finish(ops)": "        finish(ops); dist.barrier()"}),
     ("8.3", "own-piece-lost", {"pieces.clone()": "torch.zeros_like(pieces)"}),
     ("8.3", "wrong-value", {"pieces[to]": "pieces[source]"}),
     (
@@ -27,8 +30,10 @@ WRONG = [
     ),
     ("8.4", "incast", {"    for first": "    window = n\n    for first"}),
     ("8.4", "window-unused", {"    for first": "    window = 1\n    for first"}),
+    ("8.4", "window-unused", {"    for first": "    window = min(window, 3)\n    for first"}),
     ("8.4", "wrong-value", {"piece.repeat(n, 1)": "piece.repeat(n, 1) * 0"}),
     ("8.5", "blamed-the-victim", {"argmin": "argmax"}),
+    ("8.5", "wrong-value", {"int(times.argmin())": "(int(times.argmax()) + 1) % len(times)"}),
     ("8.5", "time-for-rank", {"int(times.argmin())": "times.min()"}),
     ("8.5", "wrong-device", {", device=runtime.device()": ""}),
     (

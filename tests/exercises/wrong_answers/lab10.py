@@ -30,6 +30,7 @@ WRONG = [
     ("10.5", "order-not-restored", {"order.argsort()": "order"}),
     ("10.5", "mean-for-sum", {".sum(": ".mean("}),
     ("10.5", "wrong-value", {"repeat_interleave(choices.shape[1], dim=0)": "repeat(choices.shape[1], 1)"}),
+    ("10.5", "error", {"choices.shape[1], dim": "2, dim"}),
     ("10.6", "no-communication", {REDUCE: "pass"}),
     ("10.6", "residual-summed", {"share = ": "share = x + ", "return x + ": "return "}),
     ("10.6", "residual-lost", {"return x + ": "return "}),

@@ -40,6 +40,7 @@ WRONG = [
     ("11.6", "sum-for-mean", {" / len(micro_batches)": ""}),
     ("11.6", "never-synced", {"[:-1]": "", "(loss_of(model, micro_batches[-1]) / len(micro_batches)).backward()": ""}),
     ("11.6", "divided-twice", {"/ len(micro_batches)": "/ len(micro_batches) / dist.get_world_size()"}),
+    ("11.6", "wrong-gradient", {"/ len(micro_batches)": "/ max(len(micro_batches), 4)"}),
     ("11.6", "wrong-gradient", {QUIET: f"model.zero_grad(); {QUIET}"}),
 ]
 
@@ -49,5 +50,6 @@ ALSO_RIGHT = [
         "11.3",
         {" / dist.get_world_size()": "", SEND: "dist.all_reduce(flat.div_(dist.get_world_size()), async_op=True)"},
     ),
+    ("11.3", {"    loss.backward()": "    loss.backward(); dist.barrier()"}),
     ("11.4", {"shard.new_empty(": "torch.empty(device=runtime.device(), size=[", "len(shard))": "len(shard)])"}),
 ]

@@ -1,6 +1,7 @@
 """Exercises 8.1 and 8.2: the cost of a rare slow link, and of a hash."""
 
 from collections.abc import Callable
+from itertools import product
 from random import Random
 
 import numpy as np
@@ -12,7 +13,7 @@ from coursekit.exercises.outputs import number
 from coursekit.exercises.verdicts import Mistake
 from coursekit.fabric import congestion
 
-_TRIALS = 1500
+_TRIALS = 500
 _TOLERANCE = 0.06  # over five standard errors of that many trials
 
 
@@ -79,8 +80,7 @@ def _near(mean: float, expected: float) -> bool:
 
 def _check_hashing(answer: Answer, generator: Random) -> None:
     draws = np.random.default_rng(generator.randrange(2**31))
-    for queue_pairs in (1, generator.choice([4, 8])):
-        flows, paths = generator.choice([(16, 16), (32, 32), (48, 16)])
+    for (flows, paths), queue_pairs in product([(32, 32), (48, 16)], [1, 4, 8]):
         got = [number(call(answer, flows, paths, queue_pairs, draws)) for _ in range(_TRIALS)]
         right, mean = congestion.fullest_bin(flows * queue_pairs, paths) / queue_pairs, float(np.mean(got))
         example = f"With {flows=}, {paths=} and {queue_pairs=}, your mean is {mean:.2f}, and should be {right:.2f}."

@@ -1,5 +1,6 @@
 """Exercises 8.3 and 8.4: exchanges judged on how many senders reach one receiver at once."""
 
+from collections.abc import Iterator
 from random import Random
 from typing import Any
 
@@ -19,6 +20,7 @@ _RANKS = 6
 _LENGTH = 50
 _PIECE_BYTES = _LENGTH * ELEMENT_BYTES
 _RATE = 1e9
+_NOTE_BYTES = 8  # a message this small is an invitation, and crowds nobody
 
 
 def _switch() -> fabric.Topology:
@@ -31,12 +33,13 @@ def _replayed(timeline: runtime.Timeline) -> runtime.Timeline:
 
 
 def _crowd(timeline: runtime.Timeline) -> int:
-    """The most pieces that are on their way to one rank at the same moment."""
-    pieces = [each for each in timeline.transfers if each.size >= _PIECE_BYTES]
-    return max(
-        sum(other.destination == each.destination and other.start <= each.start < other.end - 1e-12 for other in pieces)
-        for each in pieces
-    )
+    """The most ranks that are sending to one rank at the same moment."""
+    pieces = [each for each in timeline.transfers if each.size > _NOTE_BYTES]
+
+    def senders(receiver: int, moment: float) -> set[int]:
+        return {each.source for each in pieces if each.destination == receiver and each.start <= moment < each.end}
+
+    return max((len(senders(each.destination, each.start + 1e-12)) for each in pieces), default=0)
 
 
 def _exchange(rank: int, answer: Answer, seed: int) -> Any:
@@ -56,6 +59,12 @@ def _check_staggered(answer: Answer, generator: Random) -> None:
                 raise Mistake("own-piece-lost", "The piece that a rank has for itself is sent nowhere. Copy it over.")
             raise Mistake("wrong-value", "Row j of rank i's result should be row i of rank j's pieces.")
         if outcomes.timeline:
+            if any(each.operation == "barrier" for each in outcomes.timeline.transfers):
+                raise Mistake(
+                    "barrier",
+                    "The values are right, but every link stands idle during a barrier. Take it out: waiting for "
+                    "your own send and receive keeps the steps apart.",
+                )
             timeline = _replayed(outcomes.timeline)
             if (crowd := _crowd(timeline)) > 1:
                 raise Mistake(
@@ -72,18 +81,28 @@ def _collect(rank: int, answer: Answer, seed: int, window: int) -> Any:
     return values_of(result, shape=(dist.get_world_size(), _LENGTH)) if rank == 0 else None
 
 
+def _gathers(answer: Answer, seed: int) -> Iterator[tuple[int, runtime.Results[Any]]]:
+    """Every window on the emulated ranks, and the last of them on this machine's too."""
+    for window in (1, *range(_RANKS, 1, -1)):
+        runs = rank_runs(_collect, answer, seed, window, emulate=_switch(), sends_only=True)
+        yield window, next(runs)
+    yield from ((window, outcomes) for outcomes in runs)
+
+
 def _check_admission(answer: Answer, generator: Random) -> None:
-    for window in (1, generator.choice([2, 3])):
-        seed = generator.randrange(2**31)
-        for outcomes in rank_runs(_collect, answer, seed, window, emulate=_switch(), sends_only=True):
-            if not np.array_equal(outcomes[0], [whole_numbers(seed, rank, _LENGTH) for rank in range(len(outcomes))]):
-                raise Mistake("wrong-value", "Row i of rank 0's result should be rank i's piece, for rank 0 too.")
-            if outcomes.timeline and (crowd := _crowd(_replayed(outcomes.timeline))) != window:
-                raise Mistake(
-                    "incast" if crowd > window else "window-unused",
-                    f"The values are right, but with a window of {window}, {crowd} were sending at once. Post "
-                    f"{window} of the receives in one batch, and wait for them before the next.",
-                )
+    seed = generator.randrange(2**31)
+    for window, outcomes in _gathers(answer, seed):
+        if not np.array_equal(outcomes[0], [whole_numbers(seed, rank, _LENGTH) for rank in range(len(outcomes))]):
+            raise Mistake(
+                "wrong-value",
+                f"With a window of {window}, row i of rank 0's result should be rank i's piece, for rank 0 too.",
+            )
+        if outcomes.timeline and (crowd := _crowd(_replayed(outcomes.timeline))) != min(window, _RANKS - 1):
+            raise Mistake(
+                "incast" if crowd > window else "window-unused",
+                f"The values are right, but with a window of {window}, {crowd} of the {_RANKS - 1} senders were "
+                "sending at once. Post a window's worth of receives in one batch, and wait for them before the next.",
+            )
 
 
 STAGGERED = Exercise(

@@ -1,10 +1,10 @@
 """Exercises 9.2 to 9.5: all-reduces from sends and receives, judged on their values, bytes and steps."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,9 @@ from coursekit.exercises.outputs import values_of
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
+from coursekit.runtime.selection import MOST_RANKS
+
+_RANKS = 8  # on four or fewer, n / 2 steps pass for log n
 
 
 class Budget(NamedTuple):
@@ -32,14 +35,16 @@ def _power_of_two(ranks: int) -> int:
     return 1 << (ranks.bit_length() - 1)
 
 
-def _apply(rank: int, answer: Answer, seed: int, shard: int, takes_n: bool) -> tuple[Floats, Floats] | None:
-    n = _power_of_two(torch.distributed.get_world_size())
-    if takes_n and rank >= n:
+def _apply(rank: int, answer: Answer, seed: int, shard: int, most: int | None) -> tuple[Floats, Floats] | None:
+    """With `most`, the answer takes n, which is no larger than that, and only n ranks call it."""
+    ranks = torch.distributed.get_world_size()
+    n = _power_of_two(min(ranks, most or ranks))
+    if most and rank >= n:
         return None
     values = whole_numbers(seed, rank, shard * n)
     tensor = torch.tensor(values, device=runtime.device())
     with watch():
-        result = call(answer, tensor, n) if takes_n else call(answer, tensor)
+        result = call(answer, tensor, n) if most else call(answer, tensor)
     returned = values_of(result, values.shape)
     if not np.array_equal(values_of(tensor), values):
         raise Mistake("input-changed", "Your function changed its input. Use `a + b`, not `+=`, or clone first.")
@@ -83,23 +88,53 @@ def _judge_traffic(timeline: runtime.Timeline, ranks: int, size: int, budget: Bu
         sent = f"on {ranks} ranks one sent {busiest:.3g} times its tensor, where {budget.buffers:.3g} is enough"
         raise Mistake("too-many-bytes", f"The values are right, but {sent}. {budget.on_bytes}")
     # Where a message takes one second whatever its size, the time counts the steps that had to follow one another.
-    in_a_row = round(timeline.cost(fabric.switched_node(ranks, bandwidth=1e12, latency=0.5)).time)
+    in_a_row = round(timeline.cost(fabric.switched_node(_RANKS, bandwidth=1e12, latency=0.5)).time)
     steps = max(in_a_row, np.bincount([transfer.source for transfer in timeline.transfers]).max())
     if steps > budget.steps:
         took = f"{ranks} ranks took {steps} steps, where {budget.steps} are enough"
         raise Mistake("too-many-steps", f"The values are right, but {took}. {budget.on_steps}")
 
 
-def _check(
-    answer: Answer, generator: Random, *, budget: Callable[[int], Budget], emulated: Sequence[int], takes_n: bool
-) -> None:
-    for ranks in emulated:
-        seed, shard = generator.randrange(2**31), generator.randrange(5, 40)
-        for outcomes in rank_runs(_apply, answer, seed, shard, takes_n, emulate=quick_node(ranks), sends_only=True):
-            inputs, got = map(np.array, zip(*filter(None, outcomes), strict=True))
-            _judge_values(inputs, got)
-            if outcomes.timeline:
-                _judge_traffic(outcomes.timeline, ranks, inputs.shape[1] * ELEMENT_BYTES, budget(ranks))
+def _judge(outcomes: runtime.Results[Any], budget: Callable[[int], Budget]) -> None:
+    # Before the values, as for torch's other collectives. Its messages would also be miscounted as the answer's steps.
+    if outcomes.timeline and any(each.operation == "barrier" for each in outcomes.timeline.transfers):
+        raise Mistake(
+            "barrier",
+            "A barrier is an all-reduce of its own, with all of its steps. Take it out: a receive already waits for "
+            "its sender.",
+        )
+    inputs, got = map(np.array, zip(*filter(None, outcomes), strict=True))
+    _judge_values(inputs, got)
+    if outcomes.timeline:
+        _judge_traffic(outcomes.timeline, len(inputs), inputs.shape[1] * ELEMENT_BYTES, budget(len(inputs)))
+
+
+def _runs(answer: Answer, generator: Random, ranks: int, most: int | None = None) -> Iterator[runtime.Results[Any]]:
+    seed, shard = generator.randrange(2**31), generator.randrange(5, 40)
+    return rank_runs(_apply, answer, seed, shard, most, emulate=quick_node(ranks), sends_only=True)
+
+
+def _check_first_n(answer: Answer, generator: Random, *, budget: Callable[[int], Budget]) -> None:
+    everyone = _runs(answer, generator, _RANKS, MOST_RANKS)
+    _judge(next(everyone), budget)
+    for n in (4, 2):
+        try:
+            _judge(next(_runs(answer, generator, _RANKS, n)), budget)
+        except Mistake:
+            raise Mistake(
+                "n-ignored",
+                f"That works when all {_RANKS} ranks call it, but not when n is {n}, and only ranks 0 to {n - 1} do. "
+                "Work out the steps from n, and not from the world size.",
+            ) from None
+    for outcomes in everyone:  # this machine's own ranks
+        _judge(outcomes, budget)
+
+
+def _check_any(answer: Answer, generator: Random, *, budget: Callable[[int], Budget]) -> None:
+    """A power of two, and then the most spare ranks that there can be below it."""
+    _judge(next(_runs(answer, generator, _RANKS)), budget)
+    for outcomes in _runs(answer, generator, _RANKS - 1):
+        _judge(outcomes, budget)
 
 
 def _doubling(ranks: int) -> Budget:
@@ -136,7 +171,7 @@ DOUBLING = Exercise(
         "In `swap`, batch an `isend` and an `irecv` with the same peer. Then, for distances 1, 2, 4 and so on below "
         "`n`, replace your tensor with `tensor + swap(tensor, rank ^ distance)`.",
     ),
-    check=partial(_check, budget=_doubling, emulated=[4], takes_n=True),
+    check=partial(_check_first_n, budget=_doubling),
 )
 HALVING_DOUBLING = Exercise(
     id="9.3",
@@ -146,7 +181,7 @@ HALVING_DOUBLING = Exercise(
         "Halving: `low, high = tensor.chunk(2)`, swap the one that you give up, and add what arrives to the one that "
         "you keep. Doubling: visit the distances in reverse, swap all that you have, and `torch.cat` the two in order.",
     ),
-    check=partial(_check, budget=_halving_doubling, emulated=[4], takes_n=True),
+    check=partial(_check_first_n, budget=_halving_doubling),
 )
 ANY_RANKS = Exercise(
     id="9.4",
@@ -156,7 +191,7 @@ ANY_RANKS = Exercise(
         "A spare rank sends, and then receives. A rank with `rank + n < world` receives and adds before "
         "`halving_doubling`, and sends the result after it. Data goes one way at a time, so `dist.send` is safe.",
     ),
-    check=partial(_check, budget=_halving_doubling, emulated=[6, 4], takes_n=False),
+    check=partial(_check_any, budget=_halving_doubling),
 )
 TREE = Exercise(
     id="9.5",
@@ -167,5 +202,5 @@ TREE = Exercise(
         "Receive from each child, nearest first, and add. Unless you are rank 0, send the sum to your parent and "
         "receive the total. Then send the total to each child, furthest first.",
     ),
-    check=partial(_check, budget=_tree, emulated=[6], takes_n=False),
+    check=partial(_check_any, budget=_tree),
 )

@@ -17,17 +17,16 @@ from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 
 _HIDDEN = 16
-_TOP_K = 2
 _TOKEN_BYTES = ELEMENT_BYTES * _HIDDEN
 _COUNT_BYTES = 8
 
 
 def _batch(seed: int, rank: int, ranks: int, idle: bool) -> tuple[Any, Any, Any]:
-    """A rank's tokens, choices and weights. With `idle`, nobody chooses the last rank."""
+    """A rank's tokens, choices and weights. With `idle`, there is a third choice, and none is the last rank."""
     generator = np.random.default_rng([seed, rank])
     count = 20 + 7 * rank
     tokens = generator.integers(1, 100, (count, _HIDDEN)).astype(np.float32)
-    choices = generator.integers(0, ranks - idle, (count, _TOP_K))
+    choices = generator.integers(0, ranks - idle, (count, 2 + idle))
     return tokens, choices, generator.uniform(0.1, 0.9, choices.shape).astype(np.float32)
 
 
@@ -127,6 +126,7 @@ def _layer(rank: int, answer: Answer, seed: int, idle: bool) -> Any:
 
 def _check_layer(answer: Answer, generator: Random) -> None:
     for outcomes, batches in _runs(_layer, answer, generator):
+        top_k = batches[0][1].shape[1]
         for rank, (got, (tokens, choices, weights)) in enumerate(zip(outcomes, batches, strict=True)):
             results, share = _expert(tokens[:, None], choices[..., None]), weights[..., None]
             if close(got, (share * results).sum(axis=1)):
@@ -141,7 +141,7 @@ def _check_layer(answer: Answer, generator: Random) -> None:
                     _expert(share * tokens[:, None], choices[..., None]),
                     "Weight the results, not the tokens.",
                 ),
-                ("mean-for-sum", share * results / _TOP_K, "Add the weighted results. Do not average them."),
+                ("mean-for-sum", share * results / top_k, "Add the weighted results. Do not average them."),
                 ("order-not-restored", share * rows[order].reshape(results.shape), restore),
                 ("order-not-restored", share * rows[order][order].reshape(results.shape), restore),
             ]
@@ -151,7 +151,7 @@ def _check_layer(answer: Answer, generator: Random) -> None:
                 f"Rank {rank}'s output is wrong. Check that your copies of the tokens line up with "
                 "`choices.flatten()`, in which each token's choices stand together.",
             )
-        _judge_traffic(outcomes, 2 * _away(batches, _TOP_K), exchanges=2 * _TOP_K)
+        _judge_traffic(outcomes, 2 * _away(batches, top_k), exchanges=2 * top_k)
 
 
 COUNTS = Exercise(

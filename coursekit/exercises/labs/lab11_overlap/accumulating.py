@@ -34,23 +34,27 @@ def _accumulated(rank: int, answer: Answer, seed: int, count: int) -> int:
         raise Mistake("divided-twice", "DDP has already divided by the number of ranks.")
     raise Mistake(
         "wrong-gradient",
-        "The gradients are not the mean over every rank's micro-batches. Use each once, zero nothing between them, and "
-        "let the last be the one that communicates.",
+        f"With {count} on each rank, the gradients are not the mean over all micro-batches. Use each once, divide by "
+        "their number, zero nothing between them, and let the last be the one that communicates.",
     )
 
 
 def _check(answer: Answer, generator: Random) -> None:
-    for results in rank_runs(_accumulated, answer, generator.randrange(2**30), generator.randrange(4, 7)):
-        if results.timeline is None:
-            continue
-        sent = sum(each.size for each in results.timeline.transfers if each.operation == "all_reduce")
-        times = round(sent / (len(results) * bus_factor("all_reduce", len(results)) * results[0]))
-        if times > 1:
-            raise Mistake(
-                "synced-every-time",
-                f"The gradients are right, but they crossed the network {times} times. DDP decides in the forward pass "
-                "whether to communicate, so both passes of each earlier micro-batch belong inside no_sync().",
-            )
+    seed = generator.randrange(2**30)
+    # No fixed divisor suits both counts, and neither is the number of emulated ranks.
+    several, alone = (rank_runs(_accumulated, answer, seed, count) for count in (generator.randrange(4, 7), 1))
+    results = next(several)
+    assert results.timeline is not None
+    sent = sum(each.size for each in results.timeline.transfers if each.operation == "all_reduce")
+    times = round(sent / (len(results) * bus_factor("all_reduce", len(results)) * results[0]))
+    if times > 1:
+        raise Mistake(
+            "synced-every-time",
+            f"The gradients are right, but they crossed the network {times} times. DDP decides in the forward pass "
+            "whether to communicate, so both passes of each earlier micro-batch belong inside no_sync().",
+        )
+    next(alone)
+    list(several)  # this machine's own ranks
 
 
 ACCUMULATE = Exercise(

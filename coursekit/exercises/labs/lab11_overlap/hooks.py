@@ -32,7 +32,8 @@ def _one_pass(rank: int, answer: Answer, seed: int, order: tuple[int, ...]) -> N
         call(answer, loss, [list(bucket) for bucket in buckets])
 
     found = flat_gradients(model)
-    _judge_calls([each.tensor.nbytes for each in seen.calls], [sum(w.nbytes for w in each) for each in buckets])
+    sent = [each.tensor.nbytes for each in seen.calls if each.name != "barrier"]
+    _judge_calls(sent, [sum(w.nbytes for w in each) for each in buckets])
     _judge_values(found, gradients_alone(seed, data[rank]), gradients_alone(seed, data))
     if len(waited_early) < len(buckets) - 1:
         raise Mistake(
@@ -43,7 +44,7 @@ def _one_pass(rank: int, answer: Answer, seed: int, order: tuple[int, ...]) -> N
     if any(waited_early):
         raise Mistake(
             "blocking",
-            "The backward pass stopped to wait for an all-reduce, so nothing is hidden. Pass async_op=True, keep the "
+            "The backward pass stopped to wait for a collective, so nothing is hidden. Pass async_op=True, keep the "
             "handle, and wait only after backward() has returned.",
         )
     if any(weight._post_accumulate_grad_hooks for weight in model.parameters()):

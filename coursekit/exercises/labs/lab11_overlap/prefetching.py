@@ -47,7 +47,9 @@ def _walk(rank: int, answer: Answer, seed: int, depth: int) -> None:
 
 def _judge_calls(calls: list[Call]) -> None:
     if len(calls) != _LAYERS or not all("gather" in each.name for each in calls):
-        raise Mistake("not-one-per-layer", "Make exactly one call of dist.all_gather_into_tensor for each layer.")
+        raise Mistake(
+            "not-one-per-layer", "Call dist.all_gather_into_tensor once for each layer, and no other collective."
+        )
 
 
 def _judge_moment(layer: int, waited: list[bool], depth: int) -> None:

@@ -56,6 +56,8 @@ def _stretches(generator: Random, count: int) -> Floats:
 
 def _check_hidden(answer: Answer, generator: Random) -> None:
     cases = [(_stretches(generator, generator.randrange(3, 7)), _stretches(generator, 3)) for _ in range(_CASES)]
+    # Two collectives beside one stretch of compute, one beside two, and one beside none, whatever was drawn.
+    cases.append((np.array([[0, 5], [6, 8], [9, 12]]) / 100, np.array([[1, 2], [3, 4], [7, 10], [13, 14]]) / 100))
     got = [number(call(answer, compute.copy(), sending.copy()), "a share from 0 to 1") for compute, sending in cases]
     computing, total, exposed = np.transpose(
         [(duration(compute), duration(sending), duration(without(sending, compute))) for compute, sending in cases]

@@ -1,5 +1,9 @@
 """Exercises 12.2 and 12.5: from a grid of ranks to process groups, and from a scheduler's nodes to a grid."""
 
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import product
+from math import isqrt
 from random import Random
 from unittest.mock import patch
 
@@ -14,14 +18,21 @@ from coursekit.exercises.outputs import wrong_type
 from coursekit.exercises.verdicts import Mistake
 
 Grid = list[list[int]]
+_NODES = [(2, 1, 3, 1), (1, 2, 1), (2, 2), (1, 1)]  # the tensor-parallel groups that each node has room for
+
+
+def _scrambled(seed: int, ranks: int) -> Grid:
+    """As nearly square as can be, for few groups. Ranks 0 and 1 are in different rows, so that none is in order."""
+    width = max((each for each in range(2, isqrt(ranks) + 1) if ranks % each == 0), default=ranks)
+    generator = Random(seed)
+    while True:
+        order = generator.sample(range(ranks), ranks)
+        if width == ranks or order.index(0) // width != order.index(1) // width:
+            return [order[start : start + width] for start in range(0, ranks, width)]
 
 
 def _members(rank: int, answer: Answer, seed: int) -> tuple[Grid, Grid]:
-    ranks = list(range(dist.get_world_size()))
-    Random(seed).shuffle(ranks)
-    width = next(each for each in range(2, len(ranks) + 1) if len(ranks) % each == 0)
-    grid = [ranks[start : start + width] for start in range(0, len(ranks), width)]
-
+    grid = _scrambled(seed, dist.get_world_size())
     # Ranks that disagree about which groups exist would hang, so a rehearsal with no real groups comes first.
     _rehearse(answer, grid)
     groups = call(answer, [row[:] for row in grid])
@@ -31,7 +42,7 @@ def _members(rank: int, answer: Answer, seed: int) -> tuple[Grid, Grid]:
         raise Mistake("not-my-group", "Of the groups that you make, return the two that this rank belongs to.")
     found = []
     for group in groups:
-        present = torch.zeros(len(ranks), device=runtime.device())
+        present = torch.zeros(dist.get_world_size(), device=runtime.device())
         present[rank] = 1
         dist.all_reduce(present, group=group)
         found.append(present.nonzero().flatten().tolist())
@@ -45,14 +56,14 @@ def _rehearse(answer: Answer, grid: Grid) -> None:
         if not options.get("use_local_synchronization"):
             asked.append(None if ranks is None else sorted(map(int, ranks)))
 
-    try:
-        with patch.object(dist, "new_group", note):
-            call(answer, [row[:] for row in grid])
-    except Mistake:
-        return  # It may have needed a real group. If it is at fault, the real run will say so.
+    finished = False
+    # It may have needed a real group. If it is at fault, the real run will say so.
+    with suppress(Mistake), patch.object(dist, "new_group", note):
+        call(answer, [row[:] for row in grid])
+        finished = True
     everyone = [None] * dist.get_world_size()
-    dist.all_gather_object(everyone, asked)
-    if any(theirs != asked for theirs in everyone):
+    dist.all_gather_object(everyone, asked if finished else None)
+    if None not in everyone and any(theirs != asked for theirs in everyone):
         raise Mistake(
             "own-groups-only",
             "The ranks made different calls to new_group, which hangs or joins the wrong ranks. Every rank must make "
@@ -61,7 +72,7 @@ def _rehearse(answer: Answer, grid: Grid) -> None:
 
 
 def _check_groups(answer: Answer, generator: Random) -> None:
-    for outcomes in rank_runs(_members, answer, generator.randrange(2**31), emulate=quick_node(4)):
+    for outcomes in rank_runs(_members, answer, generator.randrange(2**31), emulate=quick_node(6)):
         grid = outcomes[0][0]
         rows, columns = (
             {rank: sorted(line) for line in lines for rank in line} for lines in (grid, zip(*grid, strict=True))
@@ -77,16 +88,20 @@ def _check_groups(answer: Answer, generator: Random) -> None:
                 )
 
 
-def _allocation(generator: Random) -> Case:
-    tp = generator.choice([2, 4])
-    names = generator.sample(range(10, 100), generator.randrange(2, 5))
-    node_of = [f"node{name}" for name in names for _ in range(tp * generator.randrange(1, 3))]
+def _dealt(generator: Random, tp: int, groups: Sequence[int]) -> Case:
+    """Nodes with room for so many groups each, whose ranks are in no order."""
+    names = generator.sample(range(10, 100), len(groups))
+    node_of = [f"node{name}" for name, count in zip(names, groups, strict=True) for _ in range(tp * count)]
     generator.shuffle(node_of)
     return {"node_of": node_of, "tp": tp}
 
 
+def _allocation(generator: Random) -> Case:
+    return _dealt(generator, generator.choice([2, 4]), generator.choice(_NODES))
+
+
 def _check_place(answer: Answer, generator: Random) -> None:
-    for node_of, tp in (_allocation(generator).values() for _ in range(12)):
+    for node_of, tp in (_dealt(generator, *case).values() for case in product([2, 3, 4], _NODES)):
         result, shape = call(answer, node_of[:], tp), (len(node_of) // tp, tp)
         if result is None:
             raise Mistake("no-return", "Your function returned None. It should return the grid.")

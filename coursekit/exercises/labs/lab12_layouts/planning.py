@@ -15,16 +15,18 @@ from coursekit.units import format_time
 _GPUS = 1024
 _NEAR_ENOUGH = 1.15
 _KINDS = [("llama3-70b", 8192), ("gpt3-175b", 2048), ("llama3-405b", 4096)]
+# The system, its NICs and the batch, at their tightest and their roomiest. No one layout suits every model on both.
+_CLUSTERS = [("h100-sxm", 4, 1024), ("h200-sxm", 8, 2048)]
 
 
-def _job(model: str, seq_len: int, generator: Random) -> training.Job:
-    system = specs.system(generator.choice(["h100-sxm", "h200-sxm"]))
-    system = replace(system, nics_per_node=generator.choice([4, 8]))
-    return training.Job(model, system, global_batch=generator.choice([1024, 2048]), seq_len=seq_len)
+def _job(kind: tuple[str, int], system: str, nics: int, batch: int) -> training.Job:
+    model, seq_len = kind
+    return training.Job(model, replace(specs.system(system), nics_per_node=nics), global_batch=batch, seq_len=seq_len)
 
 
 def _case(generator: Random) -> Case:
-    return {"job": _job(*generator.choice(_KINDS), generator), "gpus": _GPUS}
+    settings = (generator.choice(each) for each in zip(*_CLUSTERS, strict=True))
+    return {"job": _job(generator.choice(_KINDS), *settings), "gpus": _GPUS}
 
 
 @cache
@@ -33,7 +35,7 @@ def _best(job: training.Job) -> training.Step:
 
 
 def _check(answer: Answer, generator: Random) -> None:
-    for job in (_job(*kind, generator) for kind in _KINDS):
+    for job in (_job(kind, *cluster) for kind in _KINDS for cluster in _CLUSTERS):
         layout = call(answer, job, _GPUS)
         if not isinstance(layout, training.Layout):
             raise wrong_type(layout, "Return a training.Layout.")

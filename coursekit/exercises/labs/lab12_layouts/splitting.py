@@ -24,14 +24,14 @@ def _same(first: Floats, second: Floats) -> bool:
 
 
 def _check_slices(answer: Answer, generator: Random) -> None:
-    for tp in generator.sample([2, 3, 4, 6], 2):
+    for tp in (2, 3, 4, 6):
         seed = generator.randrange(2**31)
         whole = Transformer(Shape(layers=1, hidden=48, heads=12), seed=seed).layers[0]
         parts = [deepcopy(whole) for _ in range(tp)]
         for index, part in enumerate(parts):
             call(answer, part, index, tp)
-        for name, weight in whole.named_parameters():
-            _judge_shape(name, weight, dict(parts[0].named_parameters()).get(name), tp)
+            for name, weight in whole.named_parameters():
+                _judge_shape(name, weight, dict(part.named_parameters()).get(name), tp)
         x = torch.randn(2, 6, 48, generator=torch.Generator().manual_seed(seed))
         for name in ("mlp", "attention"):
             outputs = [values_of(part.get_submodule(name)(x)) for part in parts]
@@ -57,6 +57,12 @@ def _judge_shape(name: str, whole: Tensor, part: Tensor | None, tp: int) -> None
     wanted = (outputs, inputs // tp) if joins else (outputs // tp, inputs)
     if part.shape == whole.shape:
         raise Mistake("not-split", f"{name} is still whole. Change the layer in place, and split all six matrices.")
+    if part.shape != wanted and part.dim() == 2 and part.shape[not joins] == whole.shape[not joins]:
+        raise Mistake(
+            "wrong-share",
+            f"With tp={tp}, {name} should have shape {wanted}, and has {tuple(part.shape)}. Each rank keeps one of tp "
+            "equal slices.",
+        )
     if part.shape != wanted:
         raise Mistake(
             "wrong-axis",
@@ -91,6 +97,8 @@ def _through(rank: int, answer: Answer, seed: int) -> None:
         return values, values_of(given.grad), values_of(weight.grad)
 
     alone = {each: forward_and_backward(_block(seed + each), lambda block, x: block(x)) for each in members}
+    over_the_world = torch.tensor(alone[rank][0], device=runtime.device())
+    dist.all_reduce(over_the_world)
     output, input_gradient, weight_gradient = forward_and_backward(
         _block(seed + rank), lambda block, x: call(answer, block, x, groups[rank // size])
     )
@@ -100,7 +108,9 @@ def _through(rank: int, answer: Answer, seed: int) -> None:
             raise Mistake("no-forward-sum", "This is one rank's share of the output. Sum it over the group.")
         if _same(output * size, total_output):
             raise Mistake("averaged", "The shares add up to the output. Do not divide their sum.")
-        raise Mistake("wrong-group", "The output is not the sum over this group. Pass group= to every collective.")
+        if _same(output, values_of(over_the_world)):
+            raise Mistake("wrong-group", "The output is the sum over all ranks. Pass group= to every collective.")
+        raise Mistake("wrong-value", "The output should be the sum of block(x) over this group, and nothing more.")
     if _same(weight_gradient, size * alone[rank][2]):
         raise Mistake(
             "summed-twice",

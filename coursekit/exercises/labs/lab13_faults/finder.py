@@ -1,13 +1,14 @@
-"""Exercise 13.5: a fresh fault in the emulated cluster, and a budget of measurements with which to find it."""
+"""Exercise 13.5: every fault in turn, in a simulated cluster, and a budget of measurements with which to find each."""
 
 from dataclasses import replace
+from functools import cache
+from itertools import product
+from operator import index
 from random import Random
 from typing import Any
 
-import torch
-import torch.distributed as dist
-
-from coursekit import fabric, runtime, specs
+from coursekit import fabric, specs
+from coursekit.errors import InputError
 from coursekit.exercises.calling import call
 from coursekit.exercises.exercise import Answer, Case, Exercise
 from coursekit.exercises.outputs import wrong_type
@@ -15,10 +16,16 @@ from coursekit.exercises.verdicts import Mistake
 from coursekit.units import GB
 
 _GPUS = 8
-_MESSAGE = 1000  # bytes
 Fault = tuple[str, int | None]
+_FAULTS: list[Fault] = [
+    ("healthy", None),
+    ("spine", None),
+    *(("nvlink", node) for node in range(_GPUS // 2)),
+    *(("nic", gpu) for gpu in range(_GPUS)),
+]
 
 
+@cache
 def _healthy() -> fabric.Topology:
     node = replace(specs.system("h100-sxm"), name="Small nodes", gpus_per_node=2, domain_size=2, nics_per_node=2)
     return fabric.from_system(node, gpus=_GPUS, network="fat_tree", nics_per_leaf=4, latency=0)
@@ -36,60 +43,57 @@ def _damaged(healthy: fabric.Topology, fault: Fault, factor: float) -> fabric.To
     return healthy.with_slow_links(healthy.find_links(source, kind=links), factor)
 
 
-def _send(rank: int, pairs: list[tuple[int, int]]) -> None:
-    ops = [dist.P2POp(dist.isend, torch.zeros(_MESSAGE, dtype=torch.uint8), b) for a, b in pairs if a == rank]
-    ops += [dist.P2POp(dist.irecv, torch.zeros(_MESSAGE, dtype=torch.uint8), a) for a, b in pairs if b == rank]
-    for work in dist.batch_isend_irecv(ops) if ops else []:
-        work.wait()
-
-
 class _Meter:
     """The learner's `measure`. The lab describes the exercise from its `budget` and its `healthy` cluster."""
 
     budget = 6
 
-    def __init__(self, fault: Fault, generator: Random) -> None:
+    def __init__(self, fault: Fault, factor: float) -> None:
         self.healthy, self.readings = _healthy(), list[str]()
-        self._cluster = _damaged(self.healthy, fault, generator.uniform(1.5, 4))
+        self._cluster = _damaged(self.healthy, fault, factor)
+
+    @staticmethod
+    def checked(pairs: Any) -> list[tuple[int, int]]:
+        """`pairs` as a list, or an error if they cannot be measured."""
+        try:
+            flows = [(index(a), index(b)) for a, b in pairs]
+        except (TypeError, ValueError):
+            flows = []
+        if not 0 < len(flows) <= _GPUS**2 or any(a == b or not {a, b} <= set(range(_GPUS)) for a, b in flows):
+            raise InputError(
+                f"measure takes a list of 1 to {_GPUS**2} pairs of different GPUs from 0 to {_GPUS - 1}, such as "
+                f"[(0, 2), (1, 3)], and not {pairs!r:.80}."
+            )
+        return flows
 
     def __call__(self, pairs: Any) -> float:
         try:
-            pairs = [(int(a), int(b)) for a, b in pairs]
-        except (TypeError, ValueError):
-            pairs = []
-        if not pairs or len(pairs) > _GPUS**2 or any(a == b or not {a, b} <= set(range(_GPUS)) for a, b in pairs):
-            raise Mistake("bad-pairs", "`measure` takes a list of pairs of different GPUs, such as [(0, 2), (1, 3)].")
+            pairs = self.checked(pairs)
+        except InputError as error:
+            raise Mistake("bad-pairs", str(error)) from None
         if len(self.readings) == self.budget:
             raise Mistake(
                 "over-budget", f"That is more than {self.budget} measurements. Test many pairs at once, and halve."
             )
-        timeline = runtime.run(_send, pairs, emulate=self._cluster).timeline
-        assert timeline is not None
-        # Replayed without the ranks' own delays, so that every machine gives the same reading.
-        rate = _MESSAGE / timeline.cost(self._cluster).time / GB
+        senders, receivers = zip(*pairs, strict=True)
+        rate = 1 / fabric.simulate(self._cluster, senders, receivers, GB).time
         self.readings.append(f"  {pairs}: {rate:.0f} GB/s")
         return rate
 
 
 def _one_slow_nic(generator: Random) -> Case:
-    return {"measure": _Meter(("nic", generator.randrange(_GPUS)), generator)}
+    return {"measure": _Meter(("nic", generator.randrange(_GPUS)), generator.uniform(1.5, 4))}
 
 
 def _check(answer: Answer, generator: Random) -> None:
-    faults: list[Fault] = [
-        ("healthy", None),
-        ("spine", None),
-        ("nvlink", generator.randrange(2)),
-        ("nvlink", generator.randrange(2, 4)),
-    ]
-    first = generator.randrange(4)
-    faults += [("nic", gpu) for gpu in (first, (first + 2) % 4, generator.randrange(4, _GPUS))]
-    generator.shuffle(faults)
-    for fault in faults:
-        measure = _Meter(fault, generator)
+    # Each fault at its mildest, which a low threshold misses, and then severe.
+    cases = list(product(_FAULTS, [1.501, 4]))
+    generator.shuffle(cases)
+    for fault, factor in cases:
+        measure = _Meter(fault, factor)
         got = call(answer, measure)
-        if not (isinstance(got, tuple) and len(got) == 2):
-            raise wrong_type(got, 'Return a pair, such as ("nic", 5).')
+        if not (isinstance(got, tuple) and len(got) == 2 and str(got[0]) in dict(_FAULTS)):
+            raise wrong_type(got, f'Return a pair, such as ("nic", 5), that starts with one of {list(dict(_FAULTS))}.')
         if got != fault:
             name = "wrong-place" if got[0] == fault[0] else "fault-missed" if got[0] == "healthy" else "wrong-layer"
             readings = "\n".join(measure.readings) or "  nothing"

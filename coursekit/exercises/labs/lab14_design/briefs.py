@@ -56,6 +56,8 @@ class Brief:
         """The design that these choices give, at the illustrative prices."""
         if unknown := [name for name in choices if name not in _CHOICES]:
             raise unknown_name("choice", unknown[0], _CHOICES)
+        if choices.get("rails") not in (True, False, None):
+            raise InputError(f"rails must be True or False, not {choices['rails']!r}.")
         if choices.get("switch") is not None:
             choose("switch", choices["switch"], specs.table("switches").rows)
         built = design.build(self.gpus, self.job.system, **choices)

@@ -1,16 +1,15 @@
 """Exercises 14.3 and 14.4: an acceptance test's two instruments, on real ranks."""
 
-from collections import Counter
 from collections.abc import Callable
 from random import Random
 
 import numpy as np
-import torch
 import torch.distributed as dist
 from numpy.typing import ArrayLike
 
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Case, Exercise
+from coursekit.exercises.labs.lab13_faults.suspects import try_suspects
 from coursekit.exercises.outputs import close, name_the_mistake, number
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
@@ -20,10 +19,11 @@ _SECONDS = 0.125  # what the check's timer always answers
 
 
 def _flows(seed: int, ranks: int) -> list[list[tuple[int, int]]]:
-    """A ring; everyone to one rank; and one flow, which leaves the others idle."""
+    """A ring; everyone to one rank; one to everyone; and one flow, which leaves the others idle."""
     order = Random(seed).sample(range(ranks), ranks)
     ring = list(zip(order, order[1:] + order[:1], strict=True))
-    return [ring, [(each, order[0]) for each in order[1:]], ring[:1]]
+    inward = [(each, order[0]) for each in order[1:]]
+    return [ring, inward, [flow[::-1] for flow in inward], ring[:1]]
 
 
 def _time_flows(rank: int, answer: Answer, flows: list[tuple[int, int]], size: int) -> float:
@@ -39,8 +39,13 @@ def _time_flows(rank: int, answer: Answer, flows: list[tuple[int, int]], size: i
     if len(timings) != 1:
         raise Mistake("timer-misused", "Every rank must call the timer exactly once, even one that has no flow.")
     sends = timings[0].named("send")
-    if Counter(each.peer for each in sends) != Counter(to for source, to in flows if source == rank):
-        raise Mistake("wrong-flows", f"Given {flows}, it sent to {[each.peer for each in sends]}. The sender is first.")
+    if len(sends) < sum(each.name == "send" for each in seen.calls):
+        raise Mistake("not-timed", "Some messages were sent outside the timer. Start them inside the timed function.")
+    peers, wanted = sorted(each.peer or 0 for each in sends), sorted(to for source, to in flows if source == rank)
+    if peers != wanted:
+        backwards = peers == sorted(source for source, to in flows if to == rank)
+        advice = "The sender is first." if backwards else "Send once for each flow that starts at this rank."
+        raise Mistake("wrong-flows", f"Given {flows}, it sent to {peers}, and not to {wanted}. {advice}")
     if wrong := [each.tensor.nbytes for each in sends if each.tensor.nbytes != size]:
         raise Mistake("elements-for-bytes", f"A message had {wrong[0]} bytes, not {size}. Use torch.uint8.")
     timings[0].refuse_shared_buffers()
@@ -68,39 +73,16 @@ def _check_flows(answer: Answer, generator: Random) -> None:
             raise Mistake("wrong-value", f"{size} bytes in {_SECONDS} s make {right:g} bytes/s, on every rank.")
 
 
-# Each way for an all-reduce to go wrong, and what a test that misses it should hear.
-_FAULTS = {
-    "nothing-added": "did nothing at all. Compare the result with a sum that you work out for yourself.",
-    "rank-dropped": "left out rank 0's tensor. Every rank's values must matter, so none may be all zeros.",
-    "rank-repeated": "added rank 1's tensor twice, in place of rank 0's. Give each rank different values.",
-    "chunks-swapped": "put the right sums in the wrong places. Give each position a different value.",
-    "one-rank-wrong": "was out by 1 in one element on one rank. Compare every element exactly, and tell all the ranks.",
+_MISSED = {
+    "nothing-done": ("nothing-added", "did nothing at all. Compare the result with a sum that you work out yourself."),
+    "rank-dropped": ("rank-dropped", "left out rank 0's tensor. Every rank's values matter, so none may be all zeros."),
+    "rank-repeated": (
+        "rank-repeated",
+        "added rank 1's tensor twice, in place of rank 0's. Give each different values.",
+    ),
+    "halves-swapped": ("chunks-swapped", "put the right sums in the wrong places. Give each position its own value."),
+    "one-element": ("one-rank-wrong", "was out by 1 in one element on one rank. Compare all, exactly, on each."),
 }
-
-
-def _faulty(fault: str | None, seed: int) -> Callable[[torch.Tensor], None]:
-    def all_reduce(tensor: torch.Tensor) -> None:
-        rank = dist.get_rank()
-        if fault == "nothing-added":
-            return
-        if fault in ("rank-dropped", "rank-repeated"):
-            tensor *= 0 if rank == 0 else 2 if (rank, fault) == (1, "rank-repeated") else 1
-        dist.all_reduce(tensor)
-        if fault == "chunks-swapped":
-            tensor.copy_(tensor.roll(len(tensor) // 2))
-        if fault == "one-rank-wrong" and rank == dist.get_world_size() - 1:
-            tensor[Random(seed).randrange(len(tensor) // 2, len(tensor))] += 1
-
-    return all_reduce
-
-
-def _verdicts(rank: int, answer: Answer, seed: int, count: int) -> list[bool]:
-    verdicts = []
-    for fault in (None, *_FAULTS):
-        with watch():
-            verdict = call(answer, _faulty(fault, seed), count)
-        verdicts.append(bool(number(verdict, "True or False")))
-    return verdicts
 
 
 def _sound_case(generator: Random) -> Case:
@@ -108,20 +90,7 @@ def _sound_case(generator: Random) -> Case:
 
 
 def _check_sums(answer: Answer, generator: Random) -> None:
-    seed, count = generator.randrange(2**31), _sound_case(generator)["count"]
-    for outcomes in rank_runs(_verdicts, answer, seed, count):
-        healthy, *faulty = np.array(list(outcomes)).T
-        if not healthy.all():
-            raise Mistake(
-                "false-alarm",
-                "You rejected a correct all-reduce. Check the sum that you expect, and keep to whole numbers that are "
-                "small enough to be exact.",
-            )
-        for (name, what), accepted in zip(_FAULTS.items(), faulty, strict=True):
-            if accepted.any():
-                name = name if accepted.all() else "ranks-disagree"
-                who = "You" if accepted.all() else f"Rank {accepted.argmax()}, unlike another,"
-                raise Mistake(name, f"{who} accepted an all-reduce that {what}")
+    try_suspects(answer, generator, _sound_case(generator)["count"], _MISSED)
 
 
 FLOWS = Exercise(

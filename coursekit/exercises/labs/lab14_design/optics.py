@@ -1,8 +1,9 @@
 """Exercise 14.1: the power of a fabric's transceivers."""
 
+from itertools import cycle, product
 from random import Random
 
-from coursekit.exercises.exercise import Case, Exercise
+from coursekit.exercises.exercise import Answer, Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 
 
@@ -44,6 +45,18 @@ _SLIPS = (
     ),
 )
 
+
+def _check(answer: Answer, generator: Random) -> None:
+    """Every shape of tree in turn, since some slips show only on one that is both deep and tapered."""
+    shapes = cycle(product([3, 2], [3, 1, 2, 7]))
+
+    def draw(generator: Random) -> Case:
+        tiers, taper = next(shapes)
+        return _fabric(generator) | {"tiers": tiers, "oversubscription": taper}
+
+    formula_check(_watts, draw, _SLIPS)(answer, generator)
+
+
 POWER = Exercise(
     id="14.1",
     title="Predict the optics' power",
@@ -52,6 +65,6 @@ POWER = Exercise(
         "There are `nics` cables below the leaves, and `nics / oversubscription` below each of the other `tiers - 1` "
         "tiers. Each has two ends.",
     ),
-    check=formula_check(_watts, _fabric, _SLIPS),
+    check=_check,
     draw=_fabric,
 )

@@ -1,5 +1,8 @@
 """Exercises 14.5 and 14.6: trials that no slow link can hide from, and the verdict on them."""
 
+from collections.abc import Callable, Collection
+from itertools import compress
+from operator import index
 from random import Random
 from typing import Any
 
@@ -11,10 +14,11 @@ from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.outputs import wrong_type
 from coursekit.exercises.verdicts import Mistake
 from coursekit.quantities import Floats
-from coursekit.units import GB, MB
+from coursekit.units import MB
 
 _MOST_TRIALS = 3
 _NOTICEABLE = 1.25
+_TREES = [(1, 2, 3), (3, 3, 3), (1, 2, 4), (3, 6, 3), (1, 2, 2), (1, 4, 2), (2, 4, 4)]  # taper, hosts per leaf, leaves
 _ADVICE = {
     "nic-untested": "No trial uses it. Every host must both send and receive.",
     "uplink-untested": "No trial uses it. Have every host send to another leaf at once.",
@@ -25,14 +29,17 @@ _ADVICE = {
 
 def _as_trials(got: Any, hosts: int) -> list[Any]:
     try:
-        trials = [np.array([(int(a), int(b)) for a, b in flows]).reshape(-1, 2) for flows in got.values()]
+        # A trial is read twice, so a zip or a generator, which has no length, will not do.
+        trials = [np.array([(index(a), index(b)) for a, b in flows]).reshape(len(flows), 2) for flows in got.values()]
     except (AttributeError, TypeError, ValueError):
         raise wrong_type(got, "Return a dictionary from names to lists of (sender, receiver) pairs.") from None
     if len(trials) > _MOST_TRIALS:
         raise Mistake("too-many", f"That is {len(trials)} trials, and you may have {_MOST_TRIALS}. Run flows together.")
     if any(((flows < 0) | (flows >= hosts)).any() or (flows[:, 0] == flows[:, 1]).any() for flows in trials):
         raise Mistake("bad-flow", f"Each flow must join two different hosts, from 0 to {hosts - 1}.")
-    return [flows for flows in trials if len(flows)]
+    if not all(map(len, trials)):
+        raise Mistake("empty-trial", "One of your trials has no flows, and so no rate. Leave it out.")
+    return trials
 
 
 def _times(tree: fabric.Topology, trials: list[Any]) -> Floats:
@@ -40,7 +47,7 @@ def _times(tree: fabric.Topology, trials: list[Any]) -> Floats:
 
 
 def _check_trials(answer: Answer, generator: Random) -> None:
-    for taper, per_leaf, count in [(1, 2, generator.choice([3, 4])), (3, generator.choice([3, 6]), 3)]:
+    for taper, per_leaf, count in _TREES:
         tree = fabric.fat_tree(count * per_leaf, bandwidth=1, hosts_per_leaf=per_leaf, oversubscription=taper)
         leaves = np.arange(tree.endpoints).reshape(count, per_leaf).tolist()
         trials = _as_trials(call(answer, leaves), tree.endpoints)
@@ -57,28 +64,61 @@ def _check_trials(answer: Answer, generator: Random) -> None:
                 )
 
 
+_NAMES = ["inside", "across", "back", "ring"]
+# Each trial's share of its promise, and the tolerance.
+_RESULTS = [
+    ([0.95, 0.92, 1, 0.97], 0.1),
+    ([1, 1, 0.8, 1], 0.1),
+    ([1.3, 1, 1, 1], 0.1),
+    ([0.5, 1, 0.6, 1], 0.1),
+    ([0.8, 1, 0.6, 1], 0.25),
+    ([0.78, 0.05, 0.74, 1], 0.25),
+    ([0.97, 0.99, 1, 1], 0.02),
+]
+Rule = Callable[[Floats, float], Collection[bool]]  # which trials fail
+_WRONG_RULES: list[tuple[str, Rule, str]] = [
+    ("false-alarm", lambda shares, _: shares < 1, "A trial may fall short of its promise by the tolerance."),
+    ("inverted", lambda shares, slack: shares >= 1 - slack, "Those are the trials that passed."),
+    ("tolerance-as-floor", lambda shares, slack: shares < slack, "The tolerance is the share that may be missing."),
+    ("faster-fails", lambda shares, slack: abs(shares - 1) > slack, "A trial that beats its promise has not failed."),
+    ("fixed-tolerance", lambda shares, _: shares < 0.9, "Use the tolerance that you are given."),
+    (
+        "averaged",
+        lambda shares, slack: [shares.mean() < 1 - slack] * len(shares),
+        "Judge each trial by itself: an average hides one slow link.",
+    ),
+    (
+        "first-only",
+        lambda shares, slack: (short := shares < 1 - slack) & (short.cumsum() == 1),
+        "Name every trial that falls short.",
+    ),
+]
+
+
+def _failing(rule: Rule) -> list[list[str]]:
+    return [sorted(compress(_NAMES, rule(np.array(shares), tolerance))) for shares, tolerance in _RESULTS]
+
+
 def _check_shortfalls(answer: Answer, generator: Random) -> None:
-    names = ["inside", "across", "back", "ring"]
-    cases = [
-        ("false-alarm", [0.95, 0.92, 1, 0.97], 0.1, "All of these are within the tolerance of their own promise."),
-        ("averaged", [1, 1, 0.8, 1], 0.1, "Judge each trial by itself: an average hides one slow link."),
-        ("faster-fails", [1.3, 1, 1, 1], 0.1, "A trial that beats its promise has not failed."),
-        ("first-only", [0.5, 1, 0.6, 1], 0.1, "Name every trial that falls short."),
-        ("fixed-tolerance", [0.8, 1, 0.6, 1], 0.25, "Use the tolerance that you are given."),
-    ]
-    for mistake, shares, tolerance, advice in cases:
-        promised = {name: generator.choice([MB, GB]) * generator.uniform(5, 50) for name in generator.sample(names, 4)}
-        measured = {name: share * promised[name] for name, share in zip(names, shares, strict=True)}
-        right = sorted(name for name, share in zip(names, shares, strict=True) if share < 1 - tolerance)
-        got = call(answer, measured, promised, tolerance)
-        if not isinstance(got, list | tuple | set):
-            raise wrong_type(got, "Return a list of names, which may be empty.")
-        if sorted(map(str, got)) != right:
-            seen = ", ".join(f"{name} {share:.0%}" for name, share in zip(names, shares, strict=True))
+    got = []
+    for shares, tolerance in _RESULTS:
+        # In another order, and far apart, so that a trial passes only against the promise of its own name.
+        promised = {name: generator.uniform(5, 10) * MB * 10**place for place, name in enumerate(reversed(_NAMES))}
+        measured = {name: share * promised[name] for name, share in zip(_NAMES, shares, strict=True)}
+        names = call(answer, measured, promised, tolerance)
+        if not isinstance(names, list | tuple | set):
+            raise wrong_type(names, "Return a list of names, which may be empty.")
+        got.append(sorted(map(str, names)))
+    right = _failing(lambda shares, slack: shares < 1 - slack)
+    for (shares, tolerance), given, wanted in zip(_RESULTS, got, right, strict=True):
+        if given != wanted:
+            known = ((name, advice) for name, rule, advice in _WRONG_RULES if _failing(rule) == got)
+            mistake, advice = next(known, ("wrong-value", "Hold each rate to the promise of the same name."))
+            seen = ", ".join(f"{name} {share:.0%}" for name, share in zip(_NAMES, shares, strict=True))
             raise Mistake(
                 mistake,
                 f"The trials reached these shares of their promises: {seen}. At a tolerance of {tolerance} the answer "
-                f"is {right}, and you gave {got}. {advice}",
+                f"is {wanted}, and you gave {given}. {advice}",
             )
 
 
