@@ -1,6 +1,7 @@
 """What labs 8 to 14 say of real GPUs agrees with the models, and their instruments hold on any machine."""
 
 import json
+from functools import partial
 from itertools import permutations
 from unittest.mock import Mock
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 from lab_answers import LABS, solution
 
-from coursekit import collectives, diagnosis, exercises, fabric, specs
+from coursekit import collectives, diagnosis, exercises, fabric, runtime, specs
 from coursekit.diagnosis.hardware import inferred_hardware
 from coursekit.errors import InputError
 from coursekit.exercises.labs.lab13_faults import mystery
@@ -18,6 +19,12 @@ from coursekit.units import GiB, KiB, MiB
 SWITCH, MESH, PCIE = (build(8, bandwidth=1) for build in (fabric.switched_node, fabric.mesh_node, fabric.pcie_node))
 FAST_NODES = [("h100-sxm", 8), ("mi300x", 8)]
 PCIE_NODES = [("l40s-pcie", 2), ("l40s-pcie", 4), ("l40s-pcie", 8)]
+
+
+def cell_with(words, lab):
+    cells = json.loads((LABS / f"{lab}.ipynb").read_bytes())["cells"]
+    (source,) = [text for cell in cells if words in (text := "".join(cell["source"]))]
+    return source
 
 
 def seconds(node, flows, size=1):
@@ -56,6 +63,19 @@ def test_lab_9_nvls_pays_only_on_more_than_four_gpus_of_a_recent_nvswitch():
     for system in ("a100-sxm", "mi300x", "l40s-pcie"):
         with pytest.raises(InputError, match="cannot run"):
             collectives.predict("all_reduce", GiB, system, algorithm="nvls")
+
+
+def test_lab_9_goes_on_without_a_setting_that_the_machine_refuses(monkeypatch, capsys):
+    def sweep(*_, env, **__):
+        if env.get("NCCL_ALGO") == "allreduce:NVLS":
+            raise runtime.MachineError("no algorithm is available")
+        return Mock()
+
+    monkeypatch.setattr(runtime, "sweep", sweep)
+    names = {"runtime": runtime, "partial": partial, "machine": Mock(), "show": Mock(), "three_sizes": [], "turns": 1}
+    exec(cell_with("NCCL_NVLS_ENABLE", "09-race-the-algorithms"), names)
+    assert set(names["settings"]) - set(names["rows"]) == {"NVLS only"}
+    assert "no algorithm is available" in capsys.readouterr().out
 
 
 def test_lab_10_skew_costs_the_imbalance_except_on_shared_pcie_links():
@@ -125,10 +145,8 @@ def test_no_seed_passes_a_finder_that_skips_the_odd_nics(seed):
 
 @pytest.mark.parametrize("pairs", [[], None, (0, 1), [(0, 0)], [(0, 8)], [(-1, 2)], [(0.5, 2)], ["01"], [(0, 1, 2)]])
 def test_the_labs_own_measure_refuses_bad_pairs(pairs):
-    cells = json.loads((LABS / "13-find-the-fault.ipynb").read_bytes())["cells"]
-    (source,) = [text for cell in cells if "def measure(" in (text := "".join(cell["source"]))]
     names = {"meter": exercises.lab(13).given("13.5")["measure"], "lab": Mock(solved=lambda _: False)}
-    exec(source, names)
+    exec(cell_with("def measure(", "13-find-the-fault"), names)
     with pytest.raises(InputError, match="pairs of different GPUs"):
         names["measure"](pairs)
 
