@@ -2,6 +2,6 @@
 
 from coursekit.diagnosis.diagnosing import Diagnosis, diagnose
 from coursekit.diagnosis.findings import Finding
-from coursekit.diagnosis.samples import SAMPLES, sample
+from coursekit.diagnosis.samples import SAMPLES, mystery, sample
 
-__all__ = ["SAMPLES", "Diagnosis", "Finding", "diagnose", "sample"]
+__all__ = ["SAMPLES", "Diagnosis", "Finding", "diagnose", "mystery", "sample"]

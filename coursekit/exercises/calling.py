@@ -28,7 +28,7 @@ def call(answer: Answer, *args: Any, **keywords: Any) -> Any:
         if not error.args:
             raise Unsolved from None
         raise _crash(answer, error) from None
-    except (Mistake, runtime.MachineError):
+    except Mistake:
         raise
     except Exception as error:
         raise _crash(answer, error) from None
@@ -70,7 +70,7 @@ def _run_emulated(harness: Answer, args: tuple[Any, ...], topology: fabric.Topol
         return _run(harness, args, emulate=topology)
     except runtime.RanksStuck as error:
         # The emulator reports at once a call that can never be matched, so this is no deadlock.
-        advice = f"Your function was still running after {DEADLINE} s. Look for a loop that never ends."
+        advice = "Your function was still running at the deadline. Look for a loop that never ends."
         raise Mistake("endless-loop", f"{advice}\n{error.where}") from None
     except runtime.MachineError:
         raise
@@ -86,7 +86,8 @@ def _run_here(harness: Answer, args: tuple[Any, ...]) -> runtime.Results[Any]:
         raise
     except runtime.RunError as error:
         ranks = min(runtime.machine().ranks, MOST_EMULATED_RANKS)
-        if len(set(_run_emulated(_groups_made, (harness, *args), quick_node(ranks)))) > 1:
+        made = _run_emulated(_groups_made, (harness, *args), quick_node(ranks))
+        if any(groups != made[0] for groups in made):
             advice = "The ranks never finished. Every rank must make every group, in the same order."
             raise Mistake("deadlock", advice) from None
         what = str(error).splitlines()[0].rstrip(".")
@@ -96,22 +97,20 @@ def _run_here(harness: Answer, args: tuple[Any, ...]) -> runtime.Results[Any]:
         ) from None
 
 
-def _groups_made(rank: int, harness: Answer, *args: Any) -> int:
+def _groups_made(rank: int, harness: Answer, *args: Any) -> list[list[int]]:
     """Real ranks wait for each other to make a group, and emulated ones do not, so those are compared afterwards."""
-    import torch.distributed as dist
+    from coursekit.exercises.watching import watch_groups
 
-    with patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+    with watch_groups() as made:
         harness(rank, *args)
-    asked = [dict(zip(["ranks"], each.args, strict=False), **each.kwargs) for each in new_group.call_args_list]
-    shared = [
-        each["ranks"] for each in asked if each.get("ranks") is not None and not each.get("use_local_synchronization")
-    ]
-    return hash(tuple(tuple(sorted(members)) for members in shared))
+    return made
 
 
-def _run(harness: Answer, args: tuple[Any, ...], **where: Any) -> runtime.Results[Any]:
+def _run(harness: Answer, args: tuple[Any, ...], emulate: fabric.Topology | None = None) -> runtime.Results[Any]:
+    # More ranks need more sub-groups, each of which takes NCCL a while to make.
+    deadline = DEADLINE * max(1, (emulate.endpoints / 8) if emulate else (runtime.machine().ranks / 4))
     try:
-        outcomes = runtime.run(_guarded, harness, *args, timeout=DEADLINE, **where)
+        outcomes = runtime.run(_guarded, harness, *args, timeout=deadline, emulate=emulate)
     except runtime.RankError as error:
         if error.error_type == Mistake.__name__:
             name, _, feedback = error.error_message.partition(": ")
@@ -126,7 +125,10 @@ def _run(harness: Answer, args: tuple[Any, ...], **where: Any) -> runtime.Result
 
 def _guarded(rank: int, harness: Answer, *args: Any) -> Any:
     try:
-        with patch.object(collectives.Schedule, "__iter__", _refuse_schedule):
+        with (
+            patch.object(collectives.Schedule, "__iter__", _refuse_schedule),
+            patch.object(runtime.Machine, "ranks", property(_own_ranks), create=True),
+        ):
             return harness(rank, *args)
     except Unsolved:
         # Returned, not raised: an exception would cost the group a restart at every untouched stub.
@@ -141,6 +143,17 @@ def _guarded(rank: int, harness: Answer, *args: Any) -> Any:
 def _refuse_schedule(schedule: object) -> NoReturn:
     """`runtime.run_schedule` sends and receives as a right answer does, so only its loop over rounds gives it away."""
     raise Mistake("packaged-schedule", "That is coursekit's own schedule. Here the calls are yours to write.")
+
+
+def _own_ranks(machine: runtime.Machine) -> int:
+    """A check uses another number of ranks than the notebook's, where a wrong result would pass for another mistake."""
+    if machine is not runtime.machine():
+        raise Mistake(
+            "machine-ranks",
+            "`machine.ranks` is the notebook's usual count, but a function can be run on any number of ranks, "
+            "as it is here. Ask dist.get_world_size().",
+        )
+    return int(vars(machine)["ranks"])
 
 
 def _crash(answer: Answer, error: Exception) -> Mistake:

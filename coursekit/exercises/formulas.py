@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from random import Random
+from typing import Any
 
 from coursekit.exercises.calling import call
 from coursekit.exercises.exercise import Answer, Case
@@ -29,13 +30,28 @@ def scaled(argument: str, factor: float) -> Callable[[Case], Case]:
     return lambda case: case | {argument: case.get(argument, 1) * factor}
 
 
+class _Dealer(Random):
+    """Its `choice` deals from a shuffled pack, so that no seed leaves a kind of case out."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__(seed)
+        self._packs: dict[str, list[Any]] = {}
+
+    def choice(self, seq: Any) -> Any:
+        pack = self._packs.setdefault(repr(seq), [])
+        if not pack:
+            pack += self.sample(seq, len(seq))
+        return pack.pop()
+
+
 def formula_check(
     right: Callable[..., float], draw: Callable[[Random], Case], slips: Sequence[Slip]
 ) -> Callable[[Answer, Random], None]:
     """A check that compares an answer with `right`, and then with `right` under each slip and each pair of slips."""
 
     def check(answer: Answer, generator: Random) -> None:
-        cases = [draw(generator) for _ in range(_CASES)]
+        dealer = _Dealer(generator.getrandbits(64))
+        cases = [draw(dealer) for _ in range(_CASES)]
         got = [number(call(answer, *case.values())) for case in cases]
 
         def matches(case: Case, value: float, made: Sequence[Slip] = ()) -> bool:

@@ -1,11 +1,14 @@
 """Ranks laid out as nodes and rails, or as rows and columns, for the labs that use sub-groups."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 
-from coursekit import fabric
+from coursekit import fabric, runtime
+from coursekit.exercises.calling import quick_node, rank_runs
+from coursekit.exercises.exercise import Answer
 from coursekit.fabric.checks import Ints
 
 # Unequal, so that rows and columns cannot be confused.
@@ -31,3 +34,19 @@ def own_groups() -> tuple[Any, Any]:
     """Inside a rank: the groups of its row and of its column."""
     grid = grid_of(dist.get_world_size())
     return dist.new_subgroups_by_enumeration(grid.tolist())[0], dist.new_subgroups_by_enumeration(grid.T.tolist())[0]
+
+
+def grid_with(nodes: int, ranks: int) -> Ints:
+    """The ranks in that many rows if they divide, and otherwise as `grid_of` has them."""
+    return grid_of(ranks) if ranks % nodes else np.arange(ranks).reshape(nodes, -1)
+
+
+def grid_runs(harness: Answer, *args: Any) -> Iterator[tuple[Ints, runtime.Results[Any]]]:
+    """Each grid, with the results of `harness(rank, *args, nodes)` on it. This machine's own ranks come last.
+
+    With two nodes the next is also the one before, so only a grid both ways up shows every wrong turn.
+    """
+    cluster = quick_node(ROWS * COLUMNS)
+    yield grid_with(COLUMNS, cluster.endpoints), next(rank_runs(harness, *args, COLUMNS, emulate=cluster))
+    for outcomes in rank_runs(harness, *args, ROWS, emulate=cluster):
+        yield grid_of(len(outcomes)), outcomes

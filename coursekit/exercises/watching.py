@@ -130,3 +130,15 @@ def watch() -> Iterator[Watch]:
             yield seen
     if not all(call.waited for call in seen.calls):
         raise missing_wait()
+
+
+@contextmanager
+def watch_groups() -> Iterator[list[list[int]]]:
+    """After the block, the list has the members of each new group that every rank must help to make."""
+    made: list[list[int]] = []
+    with patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+        yield made
+    for each in new_group.call_args_list:
+        arguments = dict(zip(["ranks"], each.args, strict=False), **each.kwargs)
+        if arguments.get("ranks") is not None and not arguments.get("use_local_synchronization"):
+            made.append(sorted(arguments["ranks"]))

@@ -51,8 +51,7 @@ def test_a_failure_in_the_middle_of_a_right_answer_is_the_machines(fault, why, w
         assert "passed" in checked(capsys, "3.2", right)
 
 
-@pytest.mark.parametrize("exercise", ["3.2", "13.5"])
-def test_ranks_that_cannot_start_give_no_verdict(exercise, capsys, monkeypatch):
+def test_ranks_that_cannot_start_give_no_verdict(capsys, monkeypatch):
     def no_store(launcher, plan, rank, folder):
         (folder / "store").mkdir(exist_ok=True)
         return fork(launcher, plan, rank, folder)
@@ -61,7 +60,7 @@ def test_ranks_that_cannot_start_give_no_verdict(exercise, capsys, monkeypatch):
     runtime.machine()
     monkeypatch.setattr(Launcher, "fork", no_store)
     monkeypatch.setenv("GLOO_NEW_GROUP", "1")
-    said = checked(capsys, exercise, solution(exercise))
+    said = checked(capsys, "3.2", solution("3.2"))
     assert "could not be checked" in said and "ranks could not start" in said
     with pytest.raises(runtime.MachineError):
         exercises.lab(3).judge("3.2", solution("3.2"))

@@ -12,7 +12,6 @@ from lab_answers import LABS, solution
 from coursekit import collectives, diagnosis, exercises, fabric, runtime, specs
 from coursekit.diagnosis.hardware import inferred_hardware
 from coursekit.errors import InputError
-from coursekit.exercises.labs.lab13_faults import mystery
 from coursekit.exercises.transformer import Shape, Transformer
 from coursekit.units import GiB, KiB, MiB
 
@@ -152,7 +151,7 @@ def test_the_labs_own_measure_refuses_bad_pairs(pairs):
 
 
 def test_each_mystery_has_an_answer_that_the_notebook_does_not_show():
-    evidence = {tuple(mystery(seed)) for seed in range(8)}
+    evidence = {tuple(diagnosis.mystery(seed)) for seed in range(8)}
     rules = [{finding.rule for finding in diagnosis.diagnose(*each).faults} for each in evidence]
     assert len(rules) == 3 and all(rules)
     source = (LABS / "source/13-find-the-fault.md").read_text(encoding="utf-8")

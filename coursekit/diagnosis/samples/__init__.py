@@ -4,6 +4,7 @@ Nothing here was measured. Collectives take their times from the model, and ever
 """
 
 from collections.abc import Callable, Mapping
+from random import Random
 from types import MappingProxyType
 
 from coursekit.diagnosis.samples import benchmarks, listings, logs
@@ -37,3 +38,9 @@ def sample(tool: str, fault: str | None = None) -> str:
     if tool == "torch-trace":
         return f'{{"note": "{LABEL}",\n{text[1:]}\n'
     return (f"<!-- {LABEL} -->" if tool == "nccl-topo-xml" else f"# {LABEL}") + f"\n{text}\n"
+
+
+def mystery(seed: int | str) -> list[str]:
+    """What nccl-tests, NCCL's log and ibstat would print for one job, with a fault that the seed chooses."""
+    fault = Random(seed).choice(["sockets", "no-gpudirect", "one-nic"])
+    return [sample("nccl-tests", fault), sample("nccl-debug", fault), sample("ibstat")]

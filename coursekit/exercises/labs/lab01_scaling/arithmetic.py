@@ -3,7 +3,6 @@
 from random import Random
 
 from coursekit import collectives, training
-from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 
@@ -96,7 +95,7 @@ STEP_TIME = Exercise(
         "The all-reduce takes `2 * (n - 1) / n * size / bandwidth`. The step is the compute, plus whatever part of "
         "that outlasts the backward pass, which may be nothing.",
     ),
-    check=dealt(formula_check(_step_seconds, _either_side_of_the_knee, _STEP_SLIPS)),
+    check=formula_check(_step_seconds, _either_side_of_the_knee, _STEP_SLIPS),
     draw=_job,
 )
 
@@ -151,6 +150,6 @@ EFFICIENCY = Exercise(
         "Turn each run into a throughput, in tokens a second.",
         "Perfect scaling would give `ranks` times the throughput of one rank. What share of that was reached?",
     ),
-    check=dealt(formula_check(_efficiency, _two_runs, _EFFICIENCY_SLIPS)),
+    check=formula_check(_efficiency, _two_runs, _EFFICIENCY_SLIPS),
     draw=_two_runs,
 )

@@ -9,7 +9,6 @@ from torch import nn
 from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
@@ -75,7 +74,6 @@ def _judge_start(before: Floats, after: Floats) -> None:
     raise Mistake("wrong-value", "Every rank should end with the weights that rank 0 had at the start.")
 
 
-@refusing_machine_ranks()
 def _backward(rank: int, answer: Answer, seed: int, hidden: int, uneven: bool) -> tuple[int, Floats, Floats]:
     model = _model(seed, hidden)
     samples = 2 + (3 * rank + seed) % 11 if uneven else 4

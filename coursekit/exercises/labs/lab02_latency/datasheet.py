@@ -3,7 +3,6 @@
 from random import Random
 
 from coursekit import collectives
-from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.units import GB, MB, GiB, MiB
@@ -70,6 +69,6 @@ PREDICT = Exercise(
         "Convert first: the size to bytes, the rate to bytes per second in one direction, the latency to seconds.",
         "A ring all-reduce is `2 * (n - 1)` steps, and each is one message of `size / n` bytes.",
     ),
-    check=dealt(formula_check(_seconds, _question, _SLIPS)),
+    check=formula_check(_seconds, _question, _SLIPS),
     draw=_question,
 )

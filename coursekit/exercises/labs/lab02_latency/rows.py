@@ -11,7 +11,6 @@ from coursekit import collectives
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.outputs import close, name_the_mistake, number, pair
-from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -20,7 +19,6 @@ from coursekit.runtime.selection import MOST_RANKS
 from coursekit.units import GB
 
 
-@refusing_machine_ranks()
 def _agree(rank: int, answer: Answer, seed: int) -> list[tuple[float, float]]:
     generator, ranks = Random(seed), dist.get_world_size()
     outcomes = []
@@ -72,7 +70,6 @@ def _inspect(timed: Timed, size: int) -> None:
     timed.refuse_extra_work()
 
 
-@refusing_machine_ranks()
 def _row(rank: int, answer: Answer, size: int, seconds: float) -> tuple[float, float]:
     timings: list[Timed] = []
 

@@ -3,7 +3,6 @@
 from random import Random
 
 from coursekit import collectives
-from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 
@@ -56,6 +55,6 @@ BYTES_SENT = Exercise(
         "How many rounds are there in one lap, and how much does a rank send in each?",
         "There are `ranks - 1` rounds, and in each a rank sends one shard.",
     ),
-    check=dealt(formula_check(_bytes_sent, _layer, _SLIPS)),
+    check=formula_check(_bytes_sent, _layer, _SLIPS),
     draw=_layer,
 )

@@ -13,7 +13,6 @@ from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
 from coursekit.exercises.outputs import values_of
-from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
@@ -22,7 +21,6 @@ from coursekit.quantities import Floats
 Expectation: TypeAlias = Callable[[Floats], tuple[Floats, Iterable[tuple[str, Floats, str]]]]
 
 
-@refusing_machine_ranks()
 def _apply(rank: int, answer: Answer, seed: int, shard: int, whole: bool, spare: int) -> tuple[Floats, Floats]:
     length = shard * (torch.distributed.get_world_size() if whole else 1) + spare
     values = whole_numbers(seed, rank, length)

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from random import Random
 
-from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.units import GB, GiB
@@ -76,6 +75,6 @@ ALLTOALL = Exercise(
         "A piece is `size / ranks`. `domain_size - 1` of them use the scale-up link and `ranks - domain_size` the NIC. "
         "The slower group decides.",
     ),
-    check=dealt(formula_check(_seconds, _inside_or_across, _SLIPS)),
+    check=formula_check(_seconds, _inside_or_across, _SLIPS),
     draw=_cluster,
 )

@@ -17,7 +17,6 @@ from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.outputs import close, name_the_mistake, number
-from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -51,7 +50,6 @@ def _traffic(timed: Timed, size: int, one_pair: bool) -> Floats:
     return np.asarray(sent.sum(axis=1, keepdims=True) * received if one_pair else sent)
 
 
-@refusing_machine_ranks()
 def _measure(rank: int, answer: Answer, seed: int, size: int, one_pair: bool) -> Any:
     ranks = dist.get_world_size()
     rates = _hidden_rates(seed, ranks)

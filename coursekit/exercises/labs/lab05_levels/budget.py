@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from random import Random
 
-from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.units import GB
@@ -80,6 +79,6 @@ TWO_LEVEL_TIME = Exercise(
         "Seen from outside, a node is one rank with the whole array and a link of `nics` times the NIC's rate. Add an "
         "all-reduce among `nodes` such ranks.",
     ),
-    check=dealt(formula_check(_seconds, _cluster, _SLIPS)),
+    check=formula_check(_seconds, _cluster, _SLIPS),
     draw=_cluster,
 )

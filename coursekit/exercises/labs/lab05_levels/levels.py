@@ -3,7 +3,6 @@
 from functools import partial
 from random import Random
 from typing import Any
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -12,26 +11,17 @@ import torch.distributed as dist
 from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.grids import COLUMNS, ROWS, emulated_grid, grid_of, own_groups
+from coursekit.exercises.grids import COLUMNS, ROWS, emulated_grid, grid_of, grid_runs, grid_with, own_groups
 from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
-from coursekit.exercises.layouts import grid_runs, grid_with
 from coursekit.exercises.outputs import name_the_mistake, values_of, wrong_type
-from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.verdicts import Mistake
-from coursekit.exercises.watching import watch
+from coursekit.exercises.watching import watch, watch_groups
 
 
-def _needs_every_rank(arguments: dict[str, Any]) -> bool:
-    return arguments.get("ranks") is not None and not arguments.get("use_local_synchronization")
-
-
-@refusing_machine_ranks()
 def _members(rank: int, answer: Answer, nodes: int) -> tuple[list[list[int]], list[list[int]]]:
     """The members of the two groups that the answer returns, and of all those that every rank must help to make."""
-    with patch.object(dist, "new_group", wraps=dist.new_group) as new_group:
+    with watch_groups() as made:
         groups = call(answer, grid_with(nodes, dist.get_world_size()).shape[1])
-    asked = [dict(zip(["ranks"], each.args, strict=False), **each.kwargs) for each in new_group.call_args_list]
-    made = [sorted(each["ranks"]) for each in asked if _needs_every_rank(each)]
     if not (isinstance(groups, tuple | list) and len(groups) == 2):
         raise wrong_type(groups, "Return two groups: the node, then the rail.")
     if not all(isinstance(group, dist.ProcessGroup) for group in groups):
@@ -60,7 +50,6 @@ def _check_groups(answer: Answer, generator: Random) -> None:
                 )
 
 
-@refusing_machine_ranks()
 def _reduce(rank: int, answer: Answer, seed: int, shard: int) -> tuple[Any, Any]:
     grid = grid_of(dist.get_world_size())
     node, rail = own_groups()

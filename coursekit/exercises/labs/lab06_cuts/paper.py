@@ -6,7 +6,6 @@ from random import Random
 from typing import Any
 
 from coursekit.exercises.calling import call
-from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Answer, Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.exercises.outputs import integers, wrong_type
@@ -49,7 +48,7 @@ BISECTION = Exercise(
         "The narrowest cut keeps each leaf's hosts together. How much can one leaf send to the other half?",
         "Each of `leaves / 2` leaves sends through `min(down, up)` ports.",
     ),
-    check=dealt(formula_check(_bisection, _tree, _SLIPS)),
+    check=formula_check(_bisection, _tree, _SLIPS),
     draw=_tree,
 )
 

@@ -13,10 +13,9 @@ import torch.distributed as dist
 from coursekit import runtime
 from coursekit.exercises.calling import call, quick_node, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
+from coursekit.exercises.grids import grid_runs, grid_with
 from coursekit.exercises.inputs import whole_numbers
-from coursekit.exercises.layouts import grid_runs, grid_with
 from coursekit.exercises.outputs import close, name_the_mistake, number, values_of
-from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -30,7 +29,6 @@ def _side(order: list[int], ranks: int) -> list[int]:
     return sorted([rank for rank in order if rank < ranks][: ranks // 2])
 
 
-@refusing_machine_ranks()
 def _cut(rank: int, answer: Answer, order: list[int], size: int) -> float:
     side = _side(order, dist.get_world_size())
     timings: list[Timed] = []
@@ -93,7 +91,6 @@ def _judge_pairs(transfers: list[Any], side: list[int], size: int) -> None:
         raise Mistake("took-turns", "The two directions took turns. Put a rank's send and receive in one batch.")
 
 
-@refusing_machine_ranks()
 def _hop(rank: int, answer: Answer, seed: int, nodes: int) -> tuple[Any, Any]:
     values = whole_numbers(seed, rank, 50)
     tensor = torch.tensor(values, device=runtime.device())

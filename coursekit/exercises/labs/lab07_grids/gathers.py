@@ -14,14 +14,12 @@ from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.grids import changes_both_axes, emulated_grid, grid_of, own_groups
 from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
 from coursekit.exercises.outputs import name_the_mistake, values_of
-from coursekit.exercises.rank_count import refusing_machine_ranks
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 
 _LINE = 4  # ranks
 
 
-@refusing_machine_ranks()
 def _gather(rank: int, answer: Answer, seed: int, length: int, on_grid: bool) -> tuple[Any, Any]:
     groups = own_groups() if on_grid else ()
     values = whole_numbers(seed, rank, length)

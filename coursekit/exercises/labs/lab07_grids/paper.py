@@ -9,7 +9,6 @@ import numpy as np
 
 from coursekit import fabric
 from coursekit.exercises.calling import call
-from coursekit.exercises.dealing import dealt
 from coursekit.exercises.exercise import Answer, Case, Exercise
 from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.exercises.outputs import name_the_mistake, number, pair
@@ -59,7 +58,7 @@ ALLTOALL = Exercise(
         "Cut the torus in half. How many bytes go from left to right, and how many links do they have?",
         "Half of the `side ** axes` chips each send half of `size`, over `2 * side ** (axes - 1)` links.",
     ),
-    check=dealt(formula_check(_seconds, _slice, _SLIPS)),
+    check=formula_check(_seconds, _slice, _SLIPS),
     draw=_slice,
 )
 

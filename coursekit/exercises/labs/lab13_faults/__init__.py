@@ -3,8 +3,7 @@
 from coursekit.exercises.labs.lab13_faults.finder import FINDER
 from coursekit.exercises.labs.lab13_faults.health import SETTINGS, VALUES
 from coursekit.exercises.labs.lab13_faults.judging import BLAME, CEILING
-from coursekit.exercises.labs.lab13_faults.mystery import mystery
 
-__all__ = ["EXERCISES", "mystery"]
+__all__ = ["EXERCISES"]
 
 EXERCISES = (CEILING, BLAME, VALUES, SETTINGS, FINDER)
