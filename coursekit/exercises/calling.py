@@ -69,6 +69,9 @@ def _run_emulated(harness: Answer, args: tuple[Any, ...], topology: fabric.Topol
     try:
         return _run(harness, args, emulate=topology)
     except runtime.RanksStuck as error:
+        if error.starved:
+            advice = "Run the check again when the machine is less busy."
+            raise runtime.MachineError(f"the ranks were still loading, or starved of time.\n{advice}") from None
         # The emulator reports at once a call that can never be matched, so this is no deadlock.
         advice = "Your function was still running at the deadline. Look for a loop that never ends."
         raise Mistake("endless-loop", f"{advice}\n{error.where}") from None

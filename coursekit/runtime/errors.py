@@ -55,7 +55,8 @@ class BackendError(MachineError, RankError):
 class RanksStuck(RunError):
     """The deadline passed while the ranks in `stuck` were still running. Those in `returned` had finished.
 
-    `where` is the part of the message that shows each rank's line.
+    `where` is the part of the message that shows each rank's line. `starved` means that a rank was still importing a
+    module, or too short of processor time to say where it was.
     """
 
     def __init__(
@@ -63,6 +64,7 @@ class RanksStuck(RunError):
     ) -> None:
         super().__init__(message)
         self.where = where
+        self.starved = False
         self.stuck = tuple(stuck)
         self.returned = tuple(returned)
 

@@ -17,6 +17,7 @@ from coursekit.runtime.messages import Call, Died, RankFiles, Reply, Residue, en
 from coursekit.runtime.plans import Plan
 from coursekit.runtime.transcript import Tail, Transcript
 
+LATE_START = "they had not connected"
 _POLL_SECONDS = 0.1
 # After one rank fails, the others get this long to fail too. They get longer if it only reported losing one of them,
 # or met an unsolved exercise, after which the group can be kept if they all do.
@@ -47,7 +48,7 @@ class Group:
             self._channels.append(self._launcher.fork(self.plan, rank, self._folder))
             self._channels[-1].settimeout(_TRANSFER_SECONDS)
         for message, seconds, late in (
-            (environment, timeout, "they had not connected"),
+            (environment, timeout, LATE_START),
             (None, first_call_timeout, "their first all-reduce had not finished"),
         ):
             try:

@@ -17,6 +17,11 @@ BROKEN_NVLS = Advice(
     "NCCL could not set up NVLS, with which the NVSwitches do the adding",
     "Ask the node's owner to check its fabric manager. NCCL_NVLS_ENABLE=0 does without.",
 )
+FULL_GPU = Advice(
+    "a GPU is full or reserved",
+    "nvidia-smi or amd-smi lists the processes on it: shut down those that you have finished with. "
+    "If there are none, make smaller tensors.",
+)
 UNKNOWN = "Run `coursekit doctor`. If it finds nothing, restart the kernel and try again."
 _CAUSES = {
     r"(failed to (extend|create)|Error while creating) (shared memory \w+ )?/dev/shm/": SMALL_SHARED_MEMORY,
@@ -25,11 +30,7 @@ _CAUSES = {
         "NCCL cannot use the algorithm or protocol that was forced, on this hardware",
         "Leave NCCL_ALGO and NCCL_PROTO unset, or name another.",
     ),
-    r"(CUDA|HIP)( error:)? out of memory|(Cuda|HIP) failure.*out of memory|busy or unavailable": Advice(
-        "a GPU is full or reserved",
-        "nvidia-smi or amd-smi lists the processes on it: shut down those that you have finished with. "
-        "If there are none, make smaller tensors.",
-    ),
+    r"(CUDA|HIP)( error:)? out of memory|(Cuda|HIP) failure.*out of memory|busy or unavailable": FULL_GPU,
     r"uncorrectable (ECC|NVLink) error|unspecified launch failure|CUDA error: unknown error": Advice(
         "a GPU failed", "Look for Xid errors in dmesg. CUDA_VISIBLE_DEVICES can leave that GPU out."
     ),

@@ -140,7 +140,11 @@ def stuck(stacks: Mapping[int, Sequence[Frame]], returned: Sequence[int], timeou
     """The error for a deadline that passed."""
     headline = f"{name_ranks(sorted(stacks))} did not finish within {timeout:g} s."
     where = positions(stacks, returned)
-    return RanksStuck(_paragraphs(headline, where, _STUCK_ADVICE), stuck=sorted(stacks), returned=returned, where=where)
+    error = RanksStuck(
+        _paragraphs(headline, where, _STUCK_ADVICE), stuck=sorted(stacks), returned=returned, where=where
+    )
+    error.starved = any(not frames or any("importlib._" in each.file for each in frames) for frames in stacks.values())
+    return error
 
 
 def positions(stacks: Mapping[int, Sequence[Frame]], returned: Sequence[int]) -> str:

@@ -6,6 +6,7 @@ from coursekit.provenance import Origin
 from coursekit.runtime import hardware, nccl_advice
 from coursekit.runtime.errors import MachineError, NoAccess, RunError
 from coursekit.runtime.gpu_advice import Advice
+from coursekit.runtime.group import LATE_START
 from coursekit.runtime.plans import Plan, make_plan
 from coursekit.runtime.pool import Pool
 from coursekit.runtime.rank import device
@@ -22,9 +23,11 @@ _FIX_FOR_ONE_GPU = (
     "COURSEKIT_RANKS=1 uses the GPU alone, and skips the experiments that need more ranks."
 )
 _FIX_FOR_SEVERAL = (
-    "Look in dmesg for a GPU with errors, leave it out of CUDA_VISIBLE_DEVICES, and restart the kernel. "
+    "Look in dmesg for a GPU with errors, and leave it out of CUDA_VISIBLE_DEVICES. "
     "If the node is only slow, COURSEKIT_TIMEOUT=300 gives the trial longer."
 )
+_AFRESH = " Restart the kernel for a new trial."
+_NOTHING_TO_TRY = (nccl_advice.SMALL_SHARED_MEMORY, nccl_advice.FULL_GPU)
 
 
 class Retry(NamedTuple):
@@ -39,7 +42,8 @@ _NO_PEER_TO_PEER = Retry(
     # NCCL would otherwise turn to a node's RDMA NICs, which reach the GPUs through the same PCIe path.
     {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0", "NCCL_NET_DISABLE_INTRA": "1"},
     "The usual causes are PCIe's ACS, the IOMMU, and consumer cards. The node's owner can turn off the first two. "
-    "If some GPUs have NVLink, NCCL_P2P_LEVEL=NVL keeps peer-to-peer for those alone.",
+    "If some GPUs have NVLink, NCCL_P2P_LEVEL=NVL keeps peer-to-peer for those alone. "
+    "If the node was only slow, COURSEKIT_TIMEOUT=300 gives the trial longer.",
 )
 
 
@@ -51,19 +55,22 @@ def try_nccl(pool: Pool, placement: Placement, inherited: dict[str, str], nodes:
         return make_plan(origin, ranks, gpus, inherited=inherited | settings, nodes=nodes)
 
     first = attempt(pool, plan({}), inherited)
+    # These may pass by themselves, and a retry with other settings would then get the credit.
+    if first and (first == nccl_advice.FULL_GPU or LATE_START in first.cause):
+        first = attempt(pool, plan({}), inherited)
     if first is None:
         return Trial()
     retries = [_NO_NVLS] if first == nccl_advice.BROKEN_NVLS else []
-    if dict(plan({}).settings).get("NCCL_P2P_DISABLE") != "1" and first != nccl_advice.SMALL_SHARED_MEMORY:
+    if dict(plan({}).settings).get("NCCL_P2P_DISABLE") != "1" and first not in _NOTHING_TO_TRY:
         retries.append(_NO_PEER_TO_PEER)
     last = first
     for retry in retries:
         failure = attempt(pool, plan(retry.settings), inherited)
         if failure is None:
-            return Trial(Advice(first.cause, retry.fix), retry.name, tuple(retry.settings.items()))
+            return Trial(Advice(first.cause, retry.fix + _AFRESH), retry.name, tuple(retry.settings.items()))
         again = "that happened again" if failure == first else failure.cause
         last = Advice(f"{first.cause}; with {retry.name}, {again}", failure.fix)
-    return Trial(last)
+    return Trial(Advice(last.cause, last.fix + _AFRESH))
 
 
 def attempt(pool: Pool, plan: Plan, inherited: dict[str, str]) -> Advice | None:

@@ -90,3 +90,11 @@ def test_an_answer_that_hangs_in_making_a_group_is_still_wrong(capsys, monkeypat
     monkeypatch.setattr(calling, "DEADLINE", 8)
     with standing_in("2 x T4"):
         assert "Every rank must make every group" in checked(capsys, "3.2", answer)
+
+
+@pytest.mark.slow
+def test_a_module_that_is_slow_to_load_is_no_endless_loop(capsys, monkeypatch, tmp_path):
+    (tmp_path / "on_a_cold_disk.py").write_text("import time; time.sleep(600)")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(calling, "DEADLINE", 3)
+    assert "could not be checked" in checked(capsys, "3.2", lambda tensor: __import__("on_a_cold_disk"))

@@ -61,6 +61,20 @@ def test_a_peer_to_peer_hang_is_waited_for_once_and_every_result_says_what_was_d
     assert ranks.level == "warning" and "ACS" in ranks.fix
 
 
+def test_a_node_that_is_slow_to_start_once_keeps_its_peer_to_peer(monkeypatch):
+    attempt = trial.attempt
+
+    def cold_then_warm(*arguments):
+        monkeypatch.setattr(trial, "START_SECONDS", starts.pop())
+        return attempt(*arguments)
+
+    starts = [60, 0]
+    monkeypatch.setattr(trial, "attempt", cold_then_warm)
+    with standing_in("2 x T4") as started:
+        assert (runtime.machine().origin, runtime.machine().workaround) == (Origin.NCCL, "")
+    assert [settings.get("NCCL_P2P_DISABLE") for settings in started] == [None, None]
+
+
 def test_values_spoilt_between_two_gpus_that_are_not_neighbours_fail_the_trial():
     def spoil(rank):
         exchange = dist.all_to_all_single
@@ -114,6 +128,7 @@ def test_one_gpu_in_docker_names_its_shared_memory(fault, capsys):
     [
         (lambda rank: nccl_fails(FULL_SHM), "--shm-size=1g"),
         (lambda rank: (nccl_warns(FULL_SHM), time.sleep(600)), "--shm-size=1g"),
+        (lambda rank: os.abort(), "killed by SIGABRT"),
         (lambda rank: time.sleep(600), "did not finish within 2 s"),
         (
             lambda rank: nccl_fails("no algorithm/protocol available. NCCL_ALGO was set to NVLS.", "invalid usage"),
@@ -144,6 +159,15 @@ def test_a_slip_in_the_code_is_not_put_down_to_the_machine(slip):
     with standing_in("2 x T4"), pytest.raises(runtime.RankError) as caught, runtime.experiment("anything"):
         runtime.run(slip)
     assert not isinstance(caught.value, runtime.MachineError)
+
+
+def test_only_a_forced_experiment_may_be_skipped_when_a_node_is_being_proved(monkeypatch, capsys):
+    monkeypatch.setenv("COURSEKIT_STRICT_CHECKS", "1")
+    with runtime.experiment("trees", forced=True):
+        raise runtime.MachineError("no trees")
+    assert "no trees" in capsys.readouterr().out
+    with pytest.raises(runtime.MachineError), runtime.experiment("default"):
+        raise runtime.MachineError("wrong sums")
 
 
 def test_an_experiment_says_when_there_are_too_few_ranks(capsys):
