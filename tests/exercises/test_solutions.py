@@ -17,10 +17,12 @@ from coursekit.runtime.experiments import SKIPPED
 @pytest.mark.parametrize("lab", [path.stem for path in sorted(LABS.glob("solutions/*.ipynb"))])
 def test_the_solution_runs_under_nccls_rules_on_gloo(lab, ranks, tmp_path):
     write_scripts(LABS.parent, tmp_path)
+    with (tmp_path / f"{lab}.py").open("a") as script:
+        print("print(machine)", file=script)
     settings = {"BACKEND": "gloo", "RANKS": ranks, "STRICT_RULES": "1", "STRICT_CHECKS": "1"}
     environment = os.environ | {f"COURSEKIT_{name}": value for name, value in settings.items()}
     done = subprocess.run([sys.executable, f"{lab}.py"], cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-4000:]
-    assert f"gloo: {ranks} rank" in done.stdout
-    assert ranks == "1" or SKIPPED not in done.stdout or "this experiment needs" in done.stdout
+    assert re.search(f"^gloo: {ranks} ranks?, buffers", done.stdout, re.MULTILINE)
+    assert ranks == "1" or SKIPPED not in done.stdout
     assert re.search(r"^(\d+) of \1 checked exercises passed", done.stdout, re.MULTILINE)
