@@ -52,7 +52,9 @@ def _unescape(text: str) -> str:
 
 def own_frames(frames: Sequence[Frame]) -> list[Frame]:
     # The outermost frame of a rank is the fork server's `python -c` line.
-    return [frame for frame in frames if not is_library(frame.file) and frame != ("<string>", 1, "<module>")]
+    outside = [frame for frame in frames if not is_library(frame.file) and frame != ("<string>", 1, "<module>")]
+    # Cython names a compiled library's files from its package's root.
+    return [frame for frame in outside if not re.match(r"\w+/", frame.file) or Path(frame.file).exists()]
 
 
 def describe(frames: Sequence[Frame], *, context: int = 2) -> str:

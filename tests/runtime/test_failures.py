@@ -12,7 +12,7 @@ from processes import all_gone
 from coursekit import runtime
 from coursekit.errors import InputError
 from coursekit.runtime import reports
-from coursekit.runtime.frames import Frame, describe, main_thread_frames
+from coursekit.runtime.frames import Frame, describe, main_thread_frames, own_frames
 from coursekit.runtime.messages import Died, Raised, Reply
 
 
@@ -203,3 +203,8 @@ def test_stack_dumps_keep_accented_names_and_deep_recursion_is_shortened():
     frames = main_thread_frames(dump)
     assert frames == [Frame("/José/実.py", 3, "step")]
     assert "995 more calls" in describe(frames * 1000)
+
+
+def test_a_compiled_librarys_frames_are_not_the_learners():
+    own = Frame("lab.py", 2, "answer")
+    assert own_frames([own, Frame("zmq/backend/cython/_zmq.py", 179, "_check_rc")]) == [own]

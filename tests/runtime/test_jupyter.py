@@ -50,7 +50,7 @@ def test_a_notebook_from_first_cell_to_killed_kernel(kernel, execute, private_tm
     check = "exercises.lab(1).check('1.1', answer)\nprint('went', 'on')"
     shown = execute(endless + check, on={"looping": manager.interrupt_kernel})
     assert "KeyboardInterrupt" in shown and "in answer" in shown
-    assert "coursekit/" not in shown and "went on" not in shown and len(shown) < 600
+    assert "session.py" not in shown and "went on" not in shown and len(shown) < 600
 
     client.execute(WAIT)
     while "waiting" not in client.get_iopub_msg(timeout=300)["content"].get("text", ""):
