@@ -93,10 +93,9 @@ def _run_here(harness: Answer, args: tuple[Any, ...]) -> runtime.Results[Any]:
         if any(groups != made[0] for groups in made):
             advice = "The ranks never finished. Every rank must make every group, in the same order."
             raise Mistake("deadlock", advice) from None
-        what = str(error).splitlines()[0].rstrip(".")
         raise runtime.MachineError(
-            f"on this machine's own ranks, {what}. The same code finishes on {ranks} emulated ranks, which hold it to "
-            f"NCCL's rules.\n{UNKNOWN}\n\n{getattr(error, 'where', error)}"
+            f"on this machine's own ranks, {error.headline}. The same code finishes on {ranks} emulated ranks, which "
+            f"hold it to NCCL's rules.\n{UNKNOWN}\n\n{getattr(error, 'where', error)}"
         ) from None
 
 

@@ -20,9 +20,9 @@ def emulated_grid() -> fabric.Topology:
     return fabric.domains(ROWS, COLUMNS, scale_up=1e12, nic=1e12)
 
 
-def changes_both_axes(source: int, destination: int) -> bool:
-    """Whether two ranks of the emulated grid share neither a row nor a column."""
-    return source // COLUMNS != destination // COLUMNS and source % COLUMNS != destination % COLUMNS
+def changes_both_axes(source: int, destination: int, columns: int = COLUMNS) -> bool:
+    """Whether two ranks of a grid share neither a row nor a column."""
+    return source // columns != destination // columns and source % columns != destination % columns
 
 
 def grid_of(ranks: int) -> Ints:

@@ -14,6 +14,7 @@ from coursekit.publishing.fields import Field
 from coursekit.publishing.grading import check_exercises, code_lines, grading_metadata
 from coursekit.publishing.layout import SourceError, Target
 from coursekit.publishing.prose import Renderer
+from coursekit.publishing.solutions import HEADLINE_TAG
 from coursekit.publishing.source import Block, Box, Code, Text
 
 KERNEL_METADATA = {
@@ -24,7 +25,7 @@ MEASURED_TAG = "measured"
 WAITING_FIGURE = " *The cell above draws this figure once the exercises that it uses are solved.*"
 _COLLAPSING_TAGS = ("hide-input", "hide-cell", "remove-input", "remove-cell")
 _OUTPUT_TAGS = ("hide-output", "remove-output", "scroll-output")
-_TAGS = (*_COLLAPSING_TAGS, *_OUTPUT_TAGS, "raises-exception", MEASURED_TAG, "headline")
+_TAGS = (*_COLLAPSING_TAGS, *_OUTPUT_TAGS, "raises-exception", MEASURED_TAG, HEADLINE_TAG)
 
 
 @dataclass(frozen=True)

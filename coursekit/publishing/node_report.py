@@ -82,7 +82,7 @@ def _step(root: Path, module: Sequence[str], remark: str) -> tuple[Step, str]:
 
 def _about_node(root: Path, doctor_said: str) -> dict[str, str]:
     driver, torch = hardware.probe_driver(), re.search(r"^\w+ +torch +(.*)", doctor_said, re.MULTILINE)
-    gpus = " + ".join(f"{driver.gpus.count(name)} × {name}" for name in dict.fromkeys(driver.gpus))
+    gpus = hardware.count_models(driver.gpus)
     shared = format_size(hardware.shared_memory() or 0, binary=True)
     settings = [name for name in sorted(os.environ) if _SETTINGS.match(name) and not _PRIVATE_SETTINGS.search(name)]
     return {

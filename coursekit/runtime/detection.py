@@ -118,5 +118,5 @@ def torch_facts(look_for_gpus: bool, variables: GpuVariables) -> TorchFacts:
             raise
         # A broken driver can hang or crash the process that asks it anything.
         without = torch_facts(False, variables)
-        return replace(without, cuda_error=f"the probe did not finish: {str(error).splitlines()[0].rstrip('.')}")
+        return replace(without, cuda_error=f"the probe did not finish: {error.headline}")
     return facts

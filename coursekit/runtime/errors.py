@@ -1,10 +1,9 @@
 """The ways in which a run can fail."""
 
-import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from coursekit.runtime.frames import Frame, describe, own_frames
+from coursekit.runtime.frames import describe, own_frames, traceback_frames
 
 
 class RunError(RuntimeError):
@@ -19,6 +18,11 @@ class RunError(RuntimeError):
         self.output: tuple[str, ...] = ()
         self.nccl_log: tuple[str, ...] = ()
 
+    @property
+    def headline(self) -> str:
+        """The message's first line, as a clause."""
+        return str(self).partition("\n")[0].rstrip(".")
+
     def _render_traceback_(self) -> list[str]:
         """What IPython shows in place of a traceback through the runtime."""
         return f"\x1b[31m{type(self).__name__}\x1b[39m: {self}".splitlines()
@@ -26,11 +30,6 @@ class RunError(RuntimeError):
 
 class MachineError(RunError):
     """The ranks could not start, or NCCL, a GPU or the system failed under them. That says nothing about their code."""
-
-    @property
-    def cause(self) -> str:
-        """The message's first line, as a clause."""
-        return str(self).partition("\n")[0].rstrip(".")
 
 
 class NoAccess(MachineError):
@@ -75,8 +74,7 @@ def brief_interrupt() -> Iterator[None]:
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        walked = traceback.walk_tb(interrupt.__traceback__)
-        frames = [Frame(frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in walked]
+        frames = traceback_frames(interrupt)
         where = f": your code had got to\n{describe(frames)}" if own_frames(frames) else ""
         vars(interrupt)["_render_traceback_"] = f"\x1b[31mKeyboardInterrupt\x1b[39m{where}".splitlines
         raise

@@ -8,6 +8,7 @@ import re
 import site
 import sys
 import sysconfig
+import traceback
 from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path
@@ -38,6 +39,11 @@ def is_library(file: str) -> bool:
     return file.startswith((*_library_folders(), _PACKAGE, "<frozen ")) or bool(
         re.search("/(site|dist)-packages/", file)
     )
+
+
+def traceback_frames(error: BaseException) -> list[Frame]:
+    walked = traceback.walk_tb(error.__traceback__)
+    return [Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name) for frame, line in walked]
 
 
 def main_thread_frames(dump: str) -> list[Frame]:

@@ -8,6 +8,8 @@ import re
 import shutil
 import subprocess
 import warnings
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -46,7 +48,7 @@ class TorchFacts:
         return f"{'ROCm' if self.rocm else 'CUDA'} {self.cuda}"
 
     @property
-    def library(self) -> str:
+    def nccl_release(self) -> str:
         """torch calls AMD's RCCL "nccl" too."""
         return f"{'RCCL' if self.rocm else 'NCCL'} {self.nccl}"
 
@@ -180,6 +182,10 @@ def shared_memory() -> int | None:
     with contextlib.suppress(OSError):
         return shutil.disk_usage("/dev/shm").free
     return None
+
+
+def count_models(names: Iterable[str]) -> str:
+    return " + ".join(f"{count} × {name}" for name, count in Counter(names).items())
 
 
 def cpu_description() -> str:

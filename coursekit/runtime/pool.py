@@ -70,7 +70,7 @@ class Pool:
         call = Call(payload, working_folder(), list(sys.path), environment or inheritable(os.environ), machine)
         with self._lock, self._access(plan, timeout, probing):
             try:
-                group = self._group_for(plan, call, start_timeout, min(start_timeout, max(timeout, FIRST_CALL_SECONDS)))
+                group = self._group_for(plan, call, start_timeout, timeout)
                 try:
                     values, output, nccl_log = group.call(call, timeout, referee)
                 except RunError:
@@ -113,7 +113,7 @@ class Pool:
         for plan in list(filter(chosen, self._groups)):
             self._groups.pop(plan).stop()
 
-    def _group_for(self, plan: Plan, call: Call, *timeouts: float) -> Group:
+    def _group_for(self, plan: Plan, call: Call, start_timeout: float, timeout: float) -> Group:
         if plan in self._groups:
             group = self._groups[plan] = self._groups.pop(plan)
             # A GPU rank that died with its server keeps its channel open until the driver lets go.
@@ -126,21 +126,21 @@ class Pool:
         ):
             self._groups.pop(next(iter(self._groups))).stop()
         try:
-            return self._start(plan, call, *timeouts)
+            return self._start(plan, call, start_timeout, timeout)
         except RunError as error:
             # A GPU that is nearly full, or in exclusive mode, may have room once the kept groups have left it.
             if not (plan.gpus and error.rank is not None and any(kept.gpus for kept in self._groups if kept != plan)):
                 raise
             self._stop_groups()
-            return self._start(plan, call, *timeouts)
+            return self._start(plan, call, start_timeout, timeout)
 
-    def _start(self, plan: Plan, call: Call, *timeouts: float) -> Group:
+    def _start(self, plan: Plan, call: Call, start_timeout: float, timeout: float) -> Group:
         launcher = self._launcher_for(plan)
         # GPU groups that gave way to another learner will be back, and would need a new server.
         if not _may_use_cuda(plan) and not any(kept.gpus for kept in (*self._groups, *self._claimants)):
             launcher.preload(self._slow_imports | foreseen(call.payload))
         group = self._groups[plan] = Group(launcher, plan)
-        group.start(call.environment, *timeouts)
+        group.start(call.environment, start_timeout, min(start_timeout, max(timeout, FIRST_CALL_SECONDS)))
         return group
 
     def _launcher_for(self, plan: Plan) -> Starter:

@@ -1,7 +1,6 @@
 """Choosing the backend, the rank count and the sizes, from facts that were gathered elsewhere."""
 
 import math
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
@@ -11,7 +10,7 @@ from coursekit.provenance import Origin
 from coursekit.runtime.errors import MachineError
 from coursekit.runtime.experiments import say_skipped
 from coursekit.runtime.gpu_advice import Advice
-from coursekit.runtime.hardware import Gpu, TorchFacts
+from coursekit.runtime.hardware import Gpu, TorchFacts, count_models
 from coursekit.runtime.plans import spread
 from coursekit.units import GiB, MiB, format_size
 
@@ -219,8 +218,7 @@ def gpu_size(free_memory: int) -> int:
 
 
 def describe_gpus(gpus: Sequence[Gpu], torch: TorchFacts) -> str:
-    models = " + ".join(f"{count} × {name}" for name, count in Counter(gpu.name for gpu in gpus).items())
-    return f"{models}, torch {torch.version}, {torch.library}"
+    return f"{count_models(gpu.name for gpu in gpus)}, torch {torch.version}, {torch.nccl_release}"
 
 
 def _too_few(ranks: int, gpus: int) -> str:

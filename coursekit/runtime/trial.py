@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from coursekit.provenance import Origin
 from coursekit.runtime import hardware, nccl_advice
-from coursekit.runtime.errors import MachineError, NoAccess, RunError
+from coursekit.runtime.errors import NoAccess, RunError
 from coursekit.runtime.gpu_advice import Advice
 from coursekit.runtime.group import LATE_START
 from coursekit.runtime.plans import Plan, make_plan
@@ -88,9 +88,8 @@ def attempt(pool: Pool, plan: Plan, inherited: dict[str, str]) -> Advice | None:
         sharing = plan.origin is Origin.NCCL_SHARED_GPU
         if sharing and not read_setting(inherited) and _lacks_shared_memory(plan.ranks):
             return nccl_advice.SMALL_SHARED_MEMORY
-        cause = error.cause if isinstance(error, MachineError) else str(error).splitlines()[0].rstrip(".")
         said = f" (NCCL said: {warnings[0]})" if warnings else ""
-        return Advice(cause + said, _FIX_FOR_ONE_GPU if sharing else _FIX_FOR_SEVERAL)
+        return Advice(error.headline + said, _FIX_FOR_ONE_GPU if sharing else _FIX_FOR_SEVERAL)
     return None
 
 

@@ -5,7 +5,6 @@ import os
 import socket
 import sys
 import time
-import traceback
 from collections.abc import Mapping
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +18,7 @@ from coursekit.runtime import detection, shipping
 from coursekit.runtime import rank as inside
 from coursekit.runtime.capture import capture
 from coursekit.runtime.emulation.installing import join_refereed
-from coursekit.runtime.frames import Frame, is_library
+from coursekit.runtime.frames import is_library, traceback_frames
 from coursekit.runtime.joining import join
 from coursekit.runtime.messages import Call, Raised, RankFiles, Reply, receive, send
 from coursekit.runtime.plans import Plan
@@ -132,10 +131,7 @@ def _release_gpu_memory() -> None:
 
 def _raised(error: BaseException, depth: int = 0) -> Raised:
     when = time.time()
-    frames = [
-        Frame(frame.f_code.co_filename, line or 0, frame.f_code.co_name)
-        for frame, line in traceback.walk_tb(error.__traceback__)
-    ]
+    frames = traceback_frames(error)
     try:
         message = str(error)
     except Exception:

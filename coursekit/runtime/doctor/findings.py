@@ -33,7 +33,7 @@ class Finding(NamedTuple):
 
 def about_torch(torch: TorchFacts) -> Finding:
     build = f"built for {torch.build}" if torch.cuda else "CPU-only build"
-    text = ", ".join(filter(None, [torch.version, build, torch.nccl and torch.library]))
+    text = ", ".join(filter(None, [torch.version, build, torch.nccl and torch.nccl_release]))
     if tuple(int(part) for part in torch.version.split(".")[:2] if part.isdecimal()) < OLDEST_TORCH:
         oldest = ".".join(map(str, OLDEST_TORCH))
         return Finding("problem", "torch", f"{text}; the labs need {oldest} or later", "pip install --upgrade torch")

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from coursekit import runtime
 from coursekit.exercises.calling import call, quick_node, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.grids import grid_runs, grid_with
+from coursekit.exercises.grids import changes_both_axes, grid_runs, grid_with
 from coursekit.exercises.inputs import whole_numbers
 from coursekit.exercises.outputs import close, name_the_mistake, number, values_of
 from coursekit.exercises.timers import Timed, run_timed
@@ -114,7 +114,7 @@ def _check_hop(answer: Answer, generator: Random) -> None:
                 "wrong-value", "Some rank got the wrong tensor. The last rail's next is rail 0 of the same node."
             )
         for each in outcomes.timeline.transfers if outcomes.timeline else ():
-            if np.not_equal(*(divmod(end, grid.shape[1]) for end in (each.source, each.destination))).all():
+            if changes_both_axes(each.source, each.destination, grid.shape[1]):
                 raise Mistake(
                     "crossed-rails",
                     f"The values are right, but rank {each.source} sent straight to rank {each.destination}, on "

@@ -4,6 +4,4 @@ from coursekit.exercises.labs.lab13_faults.finder import FINDER
 from coursekit.exercises.labs.lab13_faults.health import SETTINGS, VALUES
 from coursekit.exercises.labs.lab13_faults.judging import BLAME, CEILING
 
-__all__ = ["EXERCISES"]
-
 EXERCISES = (CEILING, BLAME, VALUES, SETTINGS, FINDER)
