@@ -11,7 +11,7 @@ from itertools import islice
 from typing import TypeVar
 
 from coursekit.errors import InputError
-from coursekit.textfiles import FilePath, display_name, printable, read_text
+from coursekit.textfiles import UNREADABLE, FilePath, display_name, printable, read_text
 
 __all__: list[str] = []
 
@@ -23,6 +23,10 @@ MAX_TITLE_ROWS = 30
 _DELIMITERS = ",;\t|"
 _NUMBER = re.compile(r"[+-]?(?:\d+\.?\d*|\.\d+)(?:e[+-]?\d+)?", re.IGNORECASE | re.ASCII)
 _NOT_GIVEN = ("", "-", "na", "n/a", "#n/a", "nan", "null")
+# Excel's plain CSV is in a code page that it does not name. Its currency formats, £25 and 25 €, need none.
+_CURRENCY_SIGN = re.compile(rf"^{UNREADABLE} ?(?=\d)|(?<=\d) {UNREADABLE}$")
+_LOST_LETTER = re.compile(rf"[^\W\d]{UNREADABLE}|{UNREADABLE}[^\W\d]|{UNREADABLE}{UNREADABLE}")
+_NOT_UTF8 = 'has characters that are not UTF-8. Save the file as "CSV UTF-8"'
 _Default = TypeVar("_Default")
 
 
@@ -47,18 +51,22 @@ class Row:
         return error if str(error).startswith(f"{self.file}: line") else self.error(str(error))
 
     def text(self, column: str, default: _Default | _Required = _Required.VALUE) -> str | _Default:
-        cell = self.cells.get(column, "")
-        return self._missing(column, default) if cell.lower() in _NOT_GIVEN else cell
+        if UNREADABLE in (cell := self.cells.get(column, "")):
+            raise self.error(f"{column}: {cell[:40]!r} {_NOT_UTF8}.")
+        return cell if self._has(column) else self._missing(column, default)
 
     def number(self, column: str, default: _Default | _Required = _Required.VALUE) -> float | _Default:
-        return self._number(column, whole=False) if self.text(column, "") else self._missing(column, default)
+        return self._number(column, whole=False) if self._has(column) else self._missing(column, default)
 
     def whole(self, column: str, default: _Default | _Required = _Required.VALUE) -> int | _Default:
-        if not self.text(column, ""):
+        if not self._has(column):
             return self._missing(column, default)
         if not (number := self._number(column, whole=True)).is_integer():
             raise self.error(f"{column} must be a whole number, not {self.cells[column][:40]!r}.")
         return int(number)
+
+    def _has(self, column: str) -> bool:
+        return self.cells.get(column, "").lower() not in _NOT_GIVEN
 
     def _missing(self, column: str, default: _Default | _Required) -> _Default:
         if isinstance(default, _Required):
@@ -66,10 +74,10 @@ class Row:
         return default
 
     def _number(self, column: str, *, whole: bool) -> float:
-        cell = self.cells[column]
+        cell = _CURRENCY_SIGN.sub("", self.cells[column])
         readings = {mark: value for mark in ".," if (value := _read_number(cell, mark)) is not None}
         if not readings:
-            raise self.error(f"{column} must be a number, not {cell[:40]!r}.")
+            raise self.error(f"{column} must be a number, not {self.text(column)[:40]!r}.")
         if len(set(readings.values())) == 1:
             return next(iter(readings.values()))
         # Such as 1,024, which is either a thousand or one.
@@ -109,7 +117,10 @@ def read_table(path: FilePath, *, expected: Collection[str] = ("system",), limit
 def parse_table(file: str, text: str, expected: Collection[str]) -> Table:
     delimiter, header_line = _find_header(file, text, expected)
     records = ((line, cells) for line, cells in _records(file, text, delimiter) if line >= header_line)
-    names = [column_name(heading) for heading in next(records)[1]]
+    headings = next(records)[1]
+    if unreadable := next(filter(_LOST_LETTER.search, headings), None):
+        raise InputError(f"{file}: line {header_line}: the heading {unreadable[:40]!r} {_NOT_UTF8}.")
+    names = [column_name(heading) for heading in headings]
     if len(names) > MAX_COLUMNS:
         raise InputError(f"{file}: line {header_line}: more than the limit of {MAX_COLUMNS} columns.")
     if twice := [name for name in names if name and names.count(name) > 1]:
@@ -193,7 +204,7 @@ def _read_number(cell: str, decimal_mark: str) -> float | None:
 
 
 def _cell_to_write(row: Row, column: str) -> str:
-    cell = row.cells[column]
+    cell = row.text(column, "") or row.cells[column]
     if row.decimal_mark == "," and (value := _read_number(cell, ",")) is not None and not cell.isdigit():
         return f"{value:.15g}"
     return inert(cell)

@@ -1,15 +1,16 @@
 """The one place where a user's file, or standard input, becomes text; and where that text is made safe to print."""
 
-import codecs
-import itertools
 import os
 import re
 import sys
-import zlib
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import contextmanager
+from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
+
+import webencodings
+from xopen import xopen
 
 from coursekit.errors import InputError
 
@@ -17,24 +18,10 @@ __all__: list[str] = []
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
-# UTF-32's little-endian mark starts with UTF-16's, so it is tried first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_OTHER_FORMATS = {
-    b"PK\x03\x04": "a zip archive or an office document",
-    b"%PDF-": "a PDF",
-    b"\x89PNG": "a picture",
-    b"\xff\xd8\xff": "a picture",
-    b"{\\rtf": "rich text (RTF)",
-}
-_GZIP = b"\x1f\x8b"
-_SAMPLE = 65536
+UNREADABLE = "\ufffd"  # stands for each byte that is not UTF-8, since a guess at its code page gives other letters
+_SAMPLE = 65536  # the least that a first piece holds: enough to tell what kind of file it is
 _CHUNK = 1 << 20
-MAX_EXPANSION = 100  # of a gzip file, once it has passed _FREE_EXPANSION bytes
+MAX_EXPANSION = 100  # of a compressed file, once it has passed _FREE_EXPANSION bytes
 _FREE_EXPANSION = 200_000_000
 _NEVER_IN_TEXT = re.compile("[\x01-\x06\x0e-\x19\x1c-\x1f]")
 _UNPRINTABLE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -53,17 +40,15 @@ def chunks(path: FilePath) -> Iterator[bytes]:
     """A file's bytes, unpacked, a megabyte at a time. Errors leave it to the caller to name the file."""
     try:
         with _opened(path) as file:
-            head = file.read(_CHUNK)
-            rest = itertools.chain([head], iter(lambda: file.read(_CHUNK), b""))
-            yield from _unpacked(rest) if head.startswith(_GZIP) else rest
-    except InputError:
-        raise
+            unpacked = xopen(file, "rb", threads=0)
+            yield from iter(lambda: unpacked.read(_CHUNK), b"")
     except FileNotFoundError:
         raise InputError("no such file.") from None
     except IsADirectoryError:
         raise InputError("this is a folder. Name a file in it.") from None
-    except (OSError, ValueError, RuntimeError) as error:
-        raise InputError(f"cannot read it: {getattr(error, 'strerror', None) or error}.") from None
+    except Exception as error:  # each decompressor has errors of its own
+        cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
+        raise InputError(f"cannot read it: {cause}.") from None
 
 
 def check_size(path: FilePath, limit: int) -> None:
@@ -74,13 +59,9 @@ def check_size(path: FilePath, limit: int) -> None:
     packed = Path(name).stat().st_size
     if packed > limit:
         raise too_large(limit)
-    unpacked = 0
-    for chunk in chunks(path) if _starts_with(name, _GZIP) else ():
-        unpacked += len(chunk)
-        if unpacked > limit:
-            raise too_large(limit)
+    for unpacked in accumulate(map(len, _limited(chunks(path), limit))):
         if unpacked > max(_FREE_EXPANSION, MAX_EXPANSION * packed):
-            raise InputError(f"this gzip file grows past the limit of {MAX_EXPANSION} times its own size.")
+            raise InputError(f"this compressed file grows past the limit of {MAX_EXPANSION} times its own size.")
 
 
 def too_large(limit: int) -> InputError:
@@ -88,13 +69,12 @@ def too_large(limit: int) -> InputError:
 
 
 def decoded(content: Iterable[bytes], *, limit: int) -> Iterator[str]:
-    """The text in `content`, tidied, in pieces that end where a line does."""
+    """The text in UTF-8, or in UTF-16 with its mark, tidied, in pieces that end where a line does."""
+    texts, _ = webencodings.iter_decode(_limited(content, limit), "utf-8", errors="replace")
     blank = True
-    for index, piece in enumerate(_whole_lines(_as_utf8(content, limit))):
-        text = _decode(piece)
-        sample = text[:_SAMPLE] if index == 0 else ""
-        if len(_NEVER_IN_TEXT.findall(sample)) > len(sample) / 50:
-            raise InputError("this is a binary file, not text.")
+    for index, text in enumerate(_whole_lines(texts)):
+        if index == 0 and len(_NEVER_IN_TEXT.findall(sample := text[:_SAMPLE])) > len(sample) / 50:
+            raise InputError("this is a binary file, such as a workbook or an archive. Save it as plain text or CSV.")
         text = tidy(text)
         blank = blank and (not text or text.isspace())
         yield text
@@ -126,77 +106,33 @@ def show(text: str) -> None:
     print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
-def _opened(path: FilePath) -> AbstractContextManager[BinaryIO]:
-    if path != "-":
-        return Path(path).expanduser().open("rb")
-    if not hasattr(sys.stdin, "buffer"):
-        raise OSError("there is none here")
-    return nullcontext(sys.stdin.buffer)
+@contextmanager
+def _opened(path: FilePath) -> Iterator[BinaryIO]:
+    if path == "-":
+        if not hasattr(sys.stdin, "buffer"):
+            raise OSError(0, "there is none here")
+        yield sys.stdin.buffer
+        return
+    # Nameless, so that its content decides how it is unpacked: a browser unpacks a download and leaves it its `.gz`.
+    with Path(path).expanduser().open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
+        yield file
 
 
-def _starts_with(name: str, signature: bytes) -> bool:
-    with suppress(OSError), Path(name).open("rb") as file:
-        return file.read(len(signature)) == signature
-    return False
-
-
-def _unpacked(packed: Iterator[bytes]) -> Iterator[bytes]:
-    # GzipFile would have to read a pipe's first bytes a second time.
-    stream = zlib.decompressobj(wbits=31)
-    with suppress(zlib.error):
-        for data in packed:
-            while data := data.lstrip(b"\0") if stream.eof else data:
-                stream = zlib.decompressobj(wbits=31) if stream.eof else stream
-                yield stream.decompress(data, _CHUNK)
-                data = stream.unused_data if stream.eof else stream.unconsumed_tail
-        yield stream.flush()
-        if stream.eof:
-            return
-    raise InputError("this gzip file is damaged or cut short.")
-
-
-def _as_utf8(content: Iterable[bytes], limit: int) -> Iterator[bytes]:
-    size, decoder = 0, None
-    for chunk in filter(None, content):
-        if size == 0:
-            for signature, description in _OTHER_FORMATS.items():
-                if chunk.startswith(signature):
-                    raise InputError(f"this is {description}. Save it as plain text.")
-            encoding = _wide_encoding(chunk[:_SAMPLE])
-            decoder = codecs.getincrementaldecoder(encoding)("replace") if encoding else None
+def _limited(content: Iterable[bytes], limit: int) -> Iterator[bytes]:
+    size = 0
+    for chunk in content:
         if (size := size + len(chunk)) > limit:
             raise too_large(limit)
-        yield decoder.decode(chunk).encode("utf-8", "replace") if decoder else chunk
+        yield chunk
 
 
-def _wide_encoding(sample: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if sample.startswith(mark):
-            return encoding
-    # Without a mark, UTF-16 shows as a zero in every other byte.
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4 and min(even, odd) < len(sample) / 50:
-        return "utf-16-be" if even > odd else "utf-16-le"
-    return None
-
-
-def _whole_lines(content: Iterable[bytes]) -> Iterator[bytes]:
-    held: list[bytes] = []
-    for chunk in content:
+def _whole_lines(texts: Iterable[str]) -> Iterator[str]:
+    held: list[str] = []
+    for text in texts:
         # A CR at the very end may be half of a CRLF.
-        end = chunk.rfind(b"\n") + 1 or chunk.rstrip(b"\r").rfind(b"\r") + 1
-        if end and len(chunk) >= _SAMPLE:
-            lines, held = b"".join([*held, chunk[:end]]), []
-            yield lines
-            chunk = chunk[end:]
-        held.append(chunk)
-    yield b"".join(held)
-
-
-def _decode(content: bytes) -> str:
-    try:
-        return content.decode("utf-8")
-    except UnicodeDecodeError:
-        # Any valid multi-byte character means damaged UTF-8; none means a legacy encoding.
-        is_legacy = content.decode("utf-8", "ignore").isascii()
-        return content.decode("cp1252" if is_legacy else "utf-8", "replace")
+        end = text.rfind("\n") + 1 or text.rstrip("\r").rfind("\r") + 1
+        if end and len(text) >= _SAMPLE:
+            yield "".join([*held, text[:end]])
+            held, text = [], text[end:]
+        held.append(text)
+    yield "".join(held)

@@ -15,7 +15,7 @@ SAVED = {
     "utf-16-tabs": CLEAN.replace(",", "\t").encode("utf-16"),
     "semicolons": b"sep=;\nsystem;size_bytes;time_us\nh100;1,07E+09;12,5\na100;1.024;3\n",
     "title": b"Runs, March, lab 2, final\n,,\n" + CLEAN.encode() + b",,\n\n# checked\n",
-    "headings": "System, Size (bytes) ,Time [µs],\nh100,1.07E+09,12.5,\na100,1024.0,3,\n".encode("cp1252"),
+    "headings": "System, Size (bytes) ,Time [µs],\nh100,1.07E+09,12.5,\na100,1024.0,3,\n".encode(),
     "grouped": b'system,size_bytes,time_us\nh100,"1,070,000,000",12.5\nsystem,size_bytes,time_us\na100,"1,024",3\n',
 }
 
@@ -92,3 +92,14 @@ def test_any_body_is_refused_or_written_back_square(tmp_path_factory, body):
     else:
         written = list(csv.reader(io.StringIO(table.to_csv({}))))
         assert [len(row) for row in written] == [len(table.columns)] * (len(table.rows) + 1)
+
+
+def test_excels_plain_csv_reads_until_a_letter_depends_on_its_code_page(read):
+    (row,) = read("system;Price (€);cost;who\nh100;25,5 €;£40;Zoë\n".encode("cp1252")).rows
+    assert (row.text("system"), row.number("price"), row.whole("cost")) == ("h100", 25.5, 40)
+    with pytest.raises(InputError, match=r'line 2: who: .*Save the file as "CSV UTF-8"'):
+        row.text("who")
+    with pytest.raises(InputError, match=r"line 2: price: .*UTF-8"):
+        read("system,price\nh100,25万\n".encode("gbk")).rows[0].number("price")
+    with pytest.raises(InputError, match=r"line 1: the heading .*UTF-8"):  # and is not taken for seconds
+        read("system,Time [µs]\nh100,3\n".encode("cp1252"))

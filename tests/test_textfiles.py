@@ -17,7 +17,7 @@ def read(tmp_path, content, limit=10_000):
 
 
 @pytest.mark.parametrize("ending", ["\n", "\r\n", "\r", "\r\r\n"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_encodings_and_line_ends(tmp_path, encoding, ending):
     assert read(tmp_path, TEXT.replace("\n", ending).encode(encoding)) == TEXT
 
@@ -25,6 +25,11 @@ def test_encodings_and_line_ends(tmp_path, encoding, ending):
 def test_gzip_joined_files_and_holes(tmp_path):
     joined = TEXT.encode("utf-8-sig") + bytes(500) + TEXT.encode("utf-8-sig")
     assert read(tmp_path, gzip.compress(joined)) == TEXT * 2
+
+
+def test_content_and_not_the_name_says_whether_it_is_packed(tmp_path):
+    (path := tmp_path / "unpacked-by-a-browser.gz").write_text(TEXT, encoding="utf-8")
+    assert textfiles.read_text(path, limit=100) == TEXT
 
 
 def test_one_bad_byte_does_not_garble_the_rest(tmp_path):
@@ -37,7 +42,6 @@ def test_one_bad_byte_does_not_garble_the_rest(tmp_path):
         (b"", "it is empty"),
         (b"\xef\xbb\xbf \r\n", "it is empty"),
         (random.Random(0).randbytes(2000), "binary file"),
-        (b"%PDF-1.7 ...", "a PDF"),
         (b"x" * 10_001, "too large"),
         (gzip.compress(b"x" * 1_000_000), "too large"),
         (gzip.compress(TEXT.encode())[:-6], "damaged or cut short"),
@@ -55,8 +59,9 @@ def test_paths_that_cannot_be_read(tmp_path):
             textfiles.read_text(path, limit=10)
 
 
-def test_standard_input(monkeypatch):
-    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(TEXT.encode("utf-16"))))
+@pytest.mark.parametrize("content", [TEXT.encode("utf-16"), gzip.compress(TEXT.encode())], ids=["utf-16", "gzip"])
+def test_standard_input(monkeypatch, content):
+    monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(content)))
     assert textfiles.read_text("-", limit=1000) == TEXT
 
 

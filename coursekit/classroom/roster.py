@@ -90,7 +90,7 @@ def _identities(student: Student) -> list[tuple[str, str]]:
 
 
 def _student(row: Row, from_canvas: bool) -> Student:
-    cells = {heading: " ".join(text.split()) for heading, text in row.cells.items()}
+    cells = {heading: " ".join(row.text(heading, "").split()) for heading in _KNOWN | {"section", "sections"}}
     canvas_id = cells.pop("id") if from_canvas else ""
     text = {field: next(filter(None, map(cells.get, headings)), "") for field, headings in _HEADINGS.items()}
     parts = f"{text.pop('first')} {text.pop('last')}".strip()

@@ -8,6 +8,8 @@ import re
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+import webencodings
+
 from coursekit.errors import unknown_name
 from coursekit.publishing.layout import SourceError
 
@@ -57,9 +59,11 @@ def parse(content: bytes) -> list[Block]:
     if len(content) > _MOST_BYTES:
         raise SourceError(1, f"a source may hold {_MOST_BYTES:,} bytes, not {len(content):,}.")
     try:
-        text = content.decode("utf-16" if content[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        text, _ = webencodings.decode(content, "utf-8", errors="strict")
     except UnicodeDecodeError as error:
-        raise SourceError(content.count(b"\n", 0, error.start) + 1, "this is not UTF-8; save it as UTF-8.") from None
+        raise SourceError(
+            error.object.count(b"\n", 0, error.start) + 1, "this is not UTF-8; save it as UTF-8."
+        ) from None
     return _Reader([line.rstrip() for line in re.split(r"\r\n|\r|\n", text)]).read()
 
 

@@ -41,7 +41,6 @@ def read(tmp_path):
         "\ufeff" + PLAIN.replace("\n", "\r\n"),
         PLAIN.replace(",", ";"),
         PLAIN.replace(",", "\t").encode("utf-16"),
-        PLAIN.encode("cp1252"),
         "Autumn term,,\n\n" + PLAIN + ",,\n",
         PLAIN.replace("Student ID,Name,Email", " STUDENT ID ,name,E-mail"),
         PLAIN.replace("120", "120.0").replace("007", "'007"),
@@ -49,6 +48,12 @@ def read(tmp_path):
 )
 def test_a_roster_reads_the_same_however_it_was_saved(read, content):
     assert read(content) == EXPECTED
+
+
+@pytest.mark.parametrize(("name", "encoding"), [("Wałęsa", "cp1250"), ("张三丰", "gbk"), ("Núñez", "cp1252")])
+def test_a_name_is_never_read_as_other_letters(read, name, encoding):
+    with pytest.raises(InputError, match=r'line 3: name: .*Save the file as "CSV UTF-8"'):
+        read(f"ID,Name\n1,Ann\n2,{name}\n".encode(encoding))
 
 
 def test_a_workbook_is_read_from_the_sheet_that_has_the_students(read):
