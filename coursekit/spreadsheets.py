@@ -51,9 +51,13 @@ class Row:
         return error if str(error).startswith(f"{self.file}: line") else self.error(str(error))
 
     def text(self, column: str, default: _Default | _Required = _Required.VALUE) -> str | _Default:
-        if UNREADABLE in (cell := self.cells.get(column, "")):
+        return self.as_typed(column) if self._has(column) else self._missing(column, default)
+
+    def as_typed(self, column: str) -> str:
+        """For a cell such as a name, where Na and Null are no gaps."""
+        if UNREADABLE in (cell := self.cells[column]):
             raise self.error(f"{column}: {cell[:40]!r} {_NOT_UTF8}.")
-        return cell if self._has(column) else self._missing(column, default)
+        return cell
 
     def number(self, column: str, default: _Default | _Required = _Required.VALUE) -> float | _Default:
         return self._number(column, whole=False) if self._has(column) else self._missing(column, default)
@@ -114,16 +118,18 @@ def read_table(path: FilePath, *, expected: Collection[str] = ("system",), limit
     return parse_table(display_name(path), read_text(path, limit=limit), expected)
 
 
-def parse_table(file: str, text: str, expected: Collection[str]) -> Table:
+def parse_table(file: str, text: str, expected: Collection[str], *, only: Collection[str] = ()) -> Table:
+    """If the table has any of the columns in `only`, the rest are passed over, whatever is wrong with them."""
     delimiter, header_line = _find_header(file, text, expected)
     records = ((line, cells) for line, cells in _records(file, text, delimiter) if line >= header_line)
     headings = next(records)[1]
-    if unreadable := next(filter(_LOST_LETTER.search, headings), None):
-        raise InputError(f"{file}: line {header_line}: the heading {unreadable[:40]!r} {_NOT_UTF8}.")
     names = [column_name(heading) for heading in headings]
-    if len(names) > MAX_COLUMNS:
+    wanted = {index: name for index, name in enumerate(names) if name in only} or dict(enumerate(names))
+    if len(wanted) > MAX_COLUMNS:
         raise InputError(f"{file}: line {header_line}: more than the limit of {MAX_COLUMNS} columns.")
-    if twice := [name for name in names if name and names.count(name) > 1]:
+    if unreadable := [headings[index] for index in wanted if _LOST_LETTER.search(headings[index])]:
+        raise InputError(f"{file}: line {header_line}: the heading {unreadable[0][:40]!r} {_NOT_UTF8}.")
+    if twice := [name for name in wanted.values() if name and names.count(name) > 1]:
         raise InputError(f"{file}: line {header_line}: there are two {twice[0]} columns.")
     body = list(islice((record for record in records if not _repeats_header(record[1], names)), MAX_ROWS + 1))
     if not 0 < len(body) <= MAX_ROWS:
@@ -134,7 +140,7 @@ def parse_table(file: str, text: str, expected: Collection[str]) -> Table:
             advice = f"Put quotes round a cell that holds {delimiter!r}."
             raise InputError(f"{file}: line {line}: {len(cells)} cells under {len(names)} headings. {advice}")
     used = {index for _, cells in body for index, cell in enumerate(cells) if cell}
-    columns = {index: name or f"column_{index + 1}" for index, name in enumerate(names) if name or index in used}
+    columns = {index: name or f"column_{index + 1}" for index, name in wanted.items() if name or index in used}
     mark = _decimal_mark(body, delimiter)
     rows = (
         Row(file, line, {name: cells[index] if index < len(cells) else "" for index, name in columns.items()}, mark)
@@ -204,7 +210,7 @@ def _read_number(cell: str, decimal_mark: str) -> float | None:
 
 
 def _cell_to_write(row: Row, column: str) -> str:
-    cell = row.text(column, "") or row.cells[column]
+    cell = row.as_typed(column)
     if row.decimal_mark == "," and (value := _read_number(cell, ",")) is not None and not cell.isdigit():
         return f"{value:.15g}"
     return inert(cell)

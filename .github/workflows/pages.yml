@@ -54,16 +54,29 @@ jobs:
       - uses: actions/download-artifact@v4
         with:
           name: colab
-      - name: Replace the colab branch
+      - name: Replace the colab branch, if this workflow made it
         env:
           GH_TOKEN: ${{ github.token }}
         run: |
           gh auth setup-git
+          bot='github-actions[bot]@users.noreply.github.com'
           git init --quiet --initial-branch colab
+          git remote add origin "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY"
+          found=$(git ls-remote origin refs/heads/colab)
+          tip=
+          if [ -n "$found" ]; then
+            # Ours is one commit, with no parent. At a depth of 1, any branch would look so.
+            git fetch --quiet --depth 2 origin refs/heads/colab
+            tip=$(git rev-parse FETCH_HEAD)
+            if [[ "$(git log -1 --format='%P|%ce|%s' "$tip")" != "|$bot|Labs for Colab, from "* ]]; then
+              echo "::error::The branch colab holds work that this workflow did not make. Rename it, and run this again."
+              exit 1
+            fi
+          fi
           git add .
-          git -c user.name='github-actions[bot]' -c user.email='github-actions[bot]@users.noreply.github.com' \
+          git -c user.name='github-actions[bot]' -c user.email="$bot" \
             commit --quiet --message "Labs for Colab, from $GITHUB_SHA"
-          git push --force "$GITHUB_SERVER_URL/$GITHUB_REPOSITORY" colab
+          git push --force-with-lease="colab:$tip" origin colab
 
   deploy:
     needs: build

@@ -2,45 +2,64 @@
 
 import copy
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 from coursekit.classroom import assignment
 from coursekit.classroom.assignment import Cell, Notebook, exercise_id, role
+from coursekit.classroom.editions import next_edition, stamped
+from coursekit.classroom.enrolment import merged
 from coursekit.classroom.folder import FORMAT_VERSION, opened
 from coursekit.classroom.marking import Marker
 from coursekit.classroom.own_exercises import with_own_exercises, without_hidden_tests
-from coursekit.classroom.roster import Student, merged, read_roster
+from coursekit.classroom.roster import Student, read_roster
 from coursekit.classroom.supervisor import Limits, Supervisor
 from coursekit.errors import InputError
 from coursekit.publishing.learner_notebook import as_file
-from coursekit.saving import write_whole
+from coursekit.publishing.replacing import set_aside
 from coursekit.textfiles import display_name, printable
 
 _SEED_LINE = re.compile(r"^lab = exercises\.lab\((\d+), seed=0\).*", re.MULTILINE)
 
 
-def assign(lab: int, roster: str, class_folder: Path, own_exercises: str | None = None) -> list[Path]:
-    """Write a copy for everyone on the roster. A lab that was assigned before stays as it was set."""
-    listed, master = read_roster(roster), assignment.stock_master(lab)
+def assign(
+    lab: int,
+    roster: str,
+    class_folder: Path,
+    own_exercises: str | None = None,
+    tell: Callable[[str], None] = lambda _: None,
+) -> list[Path]:
+    """Write a copy for everyone who has been on this lab's roster, with the course's latest corrections."""
+    listed, stock, notices = read_roster(roster), stamped(assignment.stock_master(lab)), list[str]()
+    master = stock
     if own_exercises is not None:
-        master, solved = with_own_exercises(master, own_exercises)
+        master, solved = with_own_exercises(stock, own_exercises)
         _try_out(lab, master, solved, display_name(own_exercises))
     with opened(class_folder, create=True) as folder:
-        everyone, listed = merged(folder.students(), listed)
-        is_new = not assignment.master_path(folder, lab).exists()
-        is_graded = not is_new and folder.of_lab("received", lab).exists()
-        if own_exercises and is_graded and _ids(master) != _ids(assignment.load(folder, lab).master):
-            raise InputError(f"lab {lab} has been graded, so its tests can be mended but its exercises cannot change.")
-        if is_new or own_exercises:
-            assignment.save(folder, lab, master)
+        everyone, listed = merged(folder.students(), listed, notices.append)
+        if (path := assignment.master_path(folder, lab)).exists():
+            assignment.load(folder, lab)  # which refuses a damaged one
+            before = assignment.read_notebook(path)
+            master = next_edition(before, stock, master if own_exercises else None, notices.append)
+            if _ids(master) != _ids(before):
+                if folder.of_lab("received", lab).exists():
+                    cause = "its tests can be mended but its exercises cannot change"
+                    raise InputError(f"lab {lab} has been graded, so {cause}.")
+                notices.append("Your own exercises are not those of the earlier copies. Hand out every copy again.")
+            if master["cells"] != before["cells"]:
+                kept = set_aside(path, folder.of_lab("replaced/source", lab))
+                notices.append(f"The lab as it was set before is now {display_name(kept)}.")
+        assignment.save(folder, lab, master)
         as_set = assignment.load(folder, lab)
         folder.enrol(everyone, lab, listed)
-        paths = []
-        for student in folder.students(lab):
-            paths.append(folder.of_lab("handouts", lab) / f"{as_set.stem}-{student.key}.ipynb")
-            handout = copy_for(as_set.master, student, folder.seed(student, lab))
-            write_whole(paths[-1], as_file(handout))
-        return paths
+        copies = {
+            f"{as_set.stem}-{student.key}.ipynb": as_file(copy_for(as_set.master, student, folder.seed(student, lab)))
+            for student in folder.students(lab)
+        }
+        place = folder.renew("handouts", lab, copies, notices.append)
+    for notice in notices:
+        tell(notice)
+    return [place / name for name in copies]
 
 
 def copy_for(master: Notebook, student: Student, seed: str) -> Notebook:

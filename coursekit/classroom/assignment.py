@@ -92,7 +92,7 @@ def stock_master(lab: int) -> Notebook:
 def stock_solutions(lab: int) -> dict[str, Cell]:
     """The course's own answers, by their cells' ids."""
     path = _stock_path(lab)
-    cells = _read_notebook(path.parent / "solutions" / path.name)["cells"]
+    cells = read_notebook(path.parent / "solutions" / path.name)["cells"]
     return {cell["id"]: cell for cell in cells if role(cell) in ("exercise", "written")}
 
 
@@ -110,20 +110,21 @@ def save(folder: ClassFolder, lab: int, master: Notebook) -> None:
         kept = {"version": FORMAT_VERSION, "points": {}} | {key: notes.get(key, {}) for key in ("credit", "rubric")}
         scheme = tomlkit.parse(_MARKING_HEADER + tomlkit.dumps(kept))
     worth = _worth(master)
-    before = _worth(_read_notebook(path)) if path.exists() else {}
+    before = _worth(read_notebook(path)) if path.exists() else {}
     points = scheme.setdefault("points", {})
     points.update({name: value for name, value in worth.items() if before.get(name) != value})
     for table in ("points", "credit", "rubric"):
         for name in before.keys() - worth.keys():
             scheme.get(table, {}).pop(name, None)
-    write_whole(scheme_path, tomlkit.dumps(scheme))
+    if before != worth or not scheme_path.exists():
+        write_whole(scheme_path, tomlkit.dumps(scheme))
     write_whole(path, json.dumps(master, indent=1, ensure_ascii=False))
 
 
 def load(folder: ClassFolder, lab: int) -> Assignment:
     if not (path := master_path(folder, lab)).exists():
         raise InputError(f"lab {lab} has not been assigned in {display_name(folder.path)}. Run `coursekit assign`.")
-    master, scheme_path = _read_notebook(path), path.with_name("marking.toml")
+    master, scheme_path = read_notebook(path), path.with_name("marking.toml")
     refuse_newer(path, master["metadata"]["coursekit"]["version"])
     try:
         return assignment_of(lab, master, _read_scheme(scheme_path).unwrap())
@@ -192,7 +193,7 @@ def _read_scheme(path: Path) -> Any:
     return scheme
 
 
-def _read_notebook(path: Path) -> Notebook:
+def read_notebook(path: Path) -> Notebook:
     try:
         notebook = json.loads(path.read_bytes())
         for cell in notebook["cells"]:

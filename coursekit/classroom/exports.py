@@ -1,11 +1,15 @@
-"""Marks as tables: one to read, and one each for Canvas and Moodle to import."""
+"""Marks as tables: one to read, and those for Canvas and Moodle to import."""
 
 import csv
 import io
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
 
-from coursekit.classroom.results import ClassResults, Result, figure
+from coursekit.classroom.results import ClassResults, figure
+from coursekit.classroom.roster import Student
 from coursekit.spreadsheets import inert
+
+_MOODLE_HEADINGS = {"id": "ID number", "login": "Username", "email": "Email address"}
 
 
 def marks_table(everyone: ClassResults) -> str:
@@ -23,44 +27,55 @@ def marks_table(everyone: ClassResults) -> str:
         ]
     ]
     for result in everyone.results:
-        status = "no mark" if not result.lines else "to be marked" if result.points() is None else "marked"
         points = [line.points for line in result.lines] or [None] * len(questions)
         points += [result.points(written=False), result.points(written=True), result.points()]
-        rows.append([result.student.key, result.student.name, status, *map(figure, points), " ".join(result.notes)])
+        who = [result.student.key, result.student.name]
+        rows.append([*who, result.status, *map(figure, points), " ".join(result.notes)])
     return "\ufeff" + _csv(rows)  # or Excel would misread names
 
 
-def canvas_table(everyone: ClassResults) -> str:
-    possible = [figure(everyone.possible(written=written)) for written in _parts(everyone)]
-    rows = [["Student", "ID", "SIS User ID", "SIS Login ID", "Section", *_headings(everyone)]]
-    rows.append(["Points Possible", "", "", "", "", *possible])
-    for result in everyone.results:
-        student = result.student
-        who = [student.name or student.key, student.canvas_id, student.id, student.login or student.email]
-        rows.append([*who, student.section, *_points(everyone, result, unknown="")])
-    return _csv(rows)
+def imports(everyone: ClassResults, tell: Callable[[str], None]) -> dict[str, str]:
+    """The files to import, by name. Both systems take a gap as an order to erase a mark, so none has a gap."""
+    parts = sorted({question.is_written for question in everyone.assignment.questions})
+    written = [result for result in everyone.graded if result.points(written=True) is not None]
+    sheets = {"": (parts, everyone.graded)}
+    if len(written) < len(everyone.graded):
+        sheets = {"": ([False], everyone.graded)} | ({"-written": ([True], written)} if written else {})
+    files, left_out = dict[str, str](), set[str]()
+    own = _own_identifiers([result.student for result in everyone.results])
+    # Moodle gives the mark on a row with an empty identifier to the student on the row above.
+    filled = Counter(field for result in everyone.graded for field in _MOODLE_HEADINGS if own[result.student][field])
+    fields = [field for field in _MOODLE_HEADINGS if filled[field] == len(everyone.graded)]
+    fields = fields or [field for field, _ in filled.most_common(1)]
+    for suffix, (parts, results) in sheets.items():
+        headings = [f"Lab {everyone.assignment.lab} {'written' if part else 'code'}" for part in parts]
+        canvas = [["Student", "ID", "SIS User ID", "SIS Login ID", "Section", *headings]]
+        canvas.append(["Points Possible", "", "", "", "", *(figure(everyone.possible(written=part)) for part in parts)])
+        moodle = [[*(_MOODLE_HEADINGS[field] for field in fields), "Full name", *headings]]
+        for result in results:
+            student, its = result.student, own[result.student]
+            points = [figure(result.points(written=part)) for part in parts]
+            # Canvas falls back on the first student of that name.
+            who = [its["name"] or student.label, student.canvas_id, its["id"], its["login"] or its["email"]]
+            canvas.append([*who, student.section, *points])
+            if all(its[field] for field in fields):
+                moodle.append([*(its[field] for field in fields), student.name or student.key, *points])
+            else:
+                left_out.add(student.label)
+        files |= {f"canvas{suffix}.csv": _csv(canvas), f"moodle{suffix}.csv": _csv(moodle)}
+    if left_out:
+        tell(f"Not in moodle.csv, for want of their own {_MOODLE_HEADINGS[fields[0]]}: {', '.join(sorted(left_out))}.")
+    return files
 
 
-def moodle_table(everyone: ClassResults) -> str:
-    rows = [["ID number", "Username", "Email address", "Full name", *_headings(everyone)]]
-    for result in everyone.results:
-        student = result.student
-        # Moodle reads a dash as no grade. In a new grade item, it would not read an empty cell so.
-        rows.append([student.id, student.login, student.email, student.name, *_points(everyone, result, unknown="-")])
-    return _csv(rows)
-
-
-def _parts(everyone: ClassResults) -> list[bool]:
-    """Code and written answers have a column each, so that the first can be returned before the second are marked."""
-    return sorted({question.is_written for question in everyone.assignment.questions})
-
-
-def _headings(everyone: ClassResults) -> list[str]:
-    return [f"Lab {everyone.assignment.lab} {'written' if written else 'code'}" for written in _parts(everyone)]
-
-
-def _points(everyone: ClassResults, result: Result, *, unknown: str) -> list[str]:
-    return [figure(result.points(written=written), unknown) for written in _parts(everyone)]
+def _own_identifiers(students: list[Student]) -> dict[Student, dict[str, str]]:
+    """Each student's, with those that another student has too left empty."""
+    texts = {student: {field: getattr(student, field) for field in ("name", *_MOODLE_HEADINGS)} for student in students}
+    holders = Counter((field, text.casefold()) for each in texts.values() for field, text in each.items())
+    return {
+        student: {field: text if holders[field, text.casefold()] == 1 else "" for field, text in each.items()}
+        for student, each in texts.items()
+    }
 
 
 def _csv(rows: Iterable[Sequence[str]]) -> str:

@@ -3,6 +3,7 @@
 import io
 import os
 import re
+import time
 import zipfile
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ MOST_FILES_IN_A_STUDENTS_ZIP = 200
 
 _LITTER = {"__MACOSX", ".DS_Store", "Thumbs.db", "desktop.ini"}  # from the system
 _LITTER |= {".ipynb_checkpoints", "__pycache__", ".git", "timestamp.txt"}  # from Jupyter, Python, git and nbgrader
+_DATE = "{}-{:02}-{:02} {:02}:{:02}"
 _TOO_LARGE = f"it is over the limit of {format_size(MOST_FILE_BYTES)}"
 
 
@@ -30,6 +32,7 @@ class File:
     parts: tuple[str, ...]
     content: bytes = b""
     fault: str = ""
+    date: str = ""  # only a hint: copying or downloading a file can renew it
 
     @property
     def name(self) -> str:
@@ -81,9 +84,9 @@ def _read(path: Path, parts: tuple[str, ...]) -> File:
     try:
         if not path.is_file():
             return File(parts, fault="it is not an ordinary file")
-        return (
-            File(parts, fault=_TOO_LARGE) if path.stat().st_size > MOST_FILE_BYTES else File(parts, path.read_bytes())
-        )
+        if (status := path.stat()).st_size > MOST_FILE_BYTES:
+            return File(parts, fault=_TOO_LARGE)
+        return File(parts, path.read_bytes(), date=_DATE.format(*time.localtime(status.st_mtime)))
     except OSError as error:
         return File(parts, fault=f"it cannot be read: {error.strerror}")
 
@@ -125,7 +128,7 @@ def _entries(stream: BinaryIO, within: tuple[str, ...], most: int) -> Iterator[F
             except Exception:  # each kind of compression has errors of its own
                 yield File(parts, fault="it is damaged or encrypted in the zip")
             else:
-                yield File(parts, content)
+                yield File(parts, content, date=_DATE.format(*entry.date_time))
 
 
 def _is_litter(parts: tuple[str, ...]) -> bool:

@@ -5,7 +5,7 @@ import hmac
 import json
 import os
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Any
 
 from coursekit.classroom.roster import Student
 from coursekit.errors import InputError
+from coursekit.publishing.replacing import renew
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name
 
@@ -46,6 +47,12 @@ class ClassFolder:
         record["students"] = [asdict(student) for student in everyone]
         record["labs"][str(lab)] = sorted({*record["labs"].get(str(lab), ()), *(each.key for each in given_to)})
         write_record(self.path / "class.json", record)
+
+    def renew(self, kind: str, lab: int, files: Mapping[str, str | bytes], tell: Callable[[str], None]) -> Path:
+        """Write a lab's hand-outs or its results, and return their folder."""
+        place, record = self.of_lab(kind, lab), self.of_lab(f".written/{kind}", lab).with_suffix(".json")
+        renew(place, files.items(), record=record, aside=self.of_lab(f"replaced/{kind}", lab), tell=tell)
+        return place
 
 
 @contextmanager

@@ -3,11 +3,12 @@
 import copy
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from html import escape
 from importlib import metadata
 from pathlib import Path
+from textwrap import shorten
 from typing import Any
 
 from nbgrader.api import Gradebook
@@ -15,12 +16,12 @@ from sqlalchemy.exc import SQLAlchemyError
 
 from coursekit.classroom.assignment import Assignment, Cell, Question, exercise_id, role
 from coursekit.classroom.folder import ClassFolder
+from coursekit.classroom.intake import Version
 from coursekit.classroom.marking import Mark
 from coursekit.classroom.outcomes import Outcome
 from coursekit.classroom.results import Line, Result, figure
 from coursekit.classroom.roster import Student
-from coursekit.classroom.submission import Submission
-from coursekit.classroom.written import written_answer
+from coursekit.classroom.written import WrittenAnswer, written_answer
 from coursekit.errors import InputError
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name
@@ -64,7 +65,7 @@ class LabGradebook:
             if role(cell) in ("exercise", "written"):
                 book.update_or_create_solution_cell(cell["id"], *self._where)
 
-    def record(self, student: Student, submission: Submission, marks: Mapping[str, Mark]) -> Result:
+    def record(self, student: Student, versions: Sequence[Version], marks: Mapping[str, Mark]) -> Result:
         """Store the automatic marks, and return them with whatever a marker has entered, which is never changed."""
         # The formgrader's pages are not ours to escape.
         self._book.update_or_create_student(student.key, last_name=student.name.translate(_NO_MARKUP))
@@ -76,14 +77,17 @@ class LabGradebook:
         before: dict[str, str] = {}
         with suppress(OSError, ValueError, KeyError):
             before = json.loads(path.read_bytes())["metadata"]["coursekit"]["answers"]
-        result = Result(student)
+        result, others = Result(student), dict[str, str]()
         for question in self._assignment.questions:
             grade, mark = grades[question.cell["id"]], marks.get(question.id)
-            answer = mark.code if mark else written_answer(submission, self._assignment, question).text
+            found = [] if mark else [written_answer(each.submission, self._assignment, question) for each in versions]
+            answer, earlier = mark.code if mark else _together(versions, found), before.get(question.id)
+            others[question.id] = "" if answer else "\n\n".join(dict.fromkeys(each.notes for each in found)).strip()
             grade.auto_score = mark.points if mark else None if answer else 0
             if grade.manual_score is None:
                 grade.needs_manual_grade = grade.auto_score is None
-            elif before.get(question.id, answer) != answer:
+                result.notes.extend(_doubts(question, found, others[question.id]))
+            elif earlier is not None and (earlier != answer if mark else _adds_to(earlier, found)):
                 grade.needs_manual_grade = True  # until a marker saves it again
             if grade.manual_score is not None and grade.needs_manual_grade:
                 result.notes.append(f"The answer to {question.id} changed after it was marked. The mark was kept.")
@@ -98,10 +102,10 @@ class LabGradebook:
             )
             result.lines.append(line)
         self._book.db.commit()
-        write_whole(path, json.dumps(self._for_the_marker(result), indent=1))
+        write_whole(path, json.dumps(self._for_the_marker(result, others), indent=1))
         return result
 
-    def _for_the_marker(self, result: Result) -> dict[str, Any]:
+    def _for_the_marker(self, result: Result, others: Mapping[str, str]) -> dict[str, Any]:
         """The questions and answers alone. The student's own file could run scripts in the marker's browser."""
         lines, cells = {line.question.id: line for line in result.lines}, list[Cell]()
         master = copy.deepcopy(self._assignment.master)
@@ -115,10 +119,36 @@ class LabGradebook:
                 cell["outputs"] = [{"output_type": "stream", "name": "stdout", "text": _verdict(line.mark.outcome)}]
             else:
                 cells += [previous] * (previous["cell_type"] == "markdown" and not role(previous))
-                cell["source"] = f'<pre style="white-space: pre-wrap">{_inert(line.answer or "No answer.")}</pre>'
+                notes = others[line.question.id]
+                text = line.answer or "No answer." + f"\n\n[The student's other notes:]\n\n{notes}" * bool(notes)
+                cell["source"] = f'<pre style="white-space: pre-wrap">{_inert(text)}</pre>'
             cells += [cell, *[_rubric(line.question)] * line.question.is_written]
         master["metadata"]["coursekit"] = {"answers": {name: line.answer for name, line in lines.items()}}
         return master | {"cells": cells}
+
+
+def _together(versions: Sequence[Version], found: Sequence[WrittenAnswer]) -> str:
+    """Every different answer, the newest first. Dates are too unsure to choose one by."""
+    answers = {answer.text: version for version, answer in zip(versions, found, strict=True) if answer.text}
+    if len(answers) < 2:
+        return next(iter(answers), "")
+    headed = [f"[In {each.file}, dated {each.date or 'earlier'}:]\n\n{text}" for text, each in answers.items()]
+    return "\n\n".join(reversed(headed))
+
+
+def _adds_to(earlier: str, found: Sequence[WrittenAnswer]) -> bool:
+    """Whether there is a line that the marker has not been shown."""
+    shown = {"", *map(str.strip, earlier.split("\n"))}
+    return any(line.strip() not in shown for each in found for line in each.text.split("\n"))
+
+
+def _doubts(question: Question, found: Sequence[WrittenAnswer], notes: str) -> list[str]:
+    if notes:
+        quoted = shorten(notes[:1000], 100, placeholder=" ...")
+        return [f'{question.id} has no answer, and gets 0. If this note is one, mark it in the formgrader: "{quoted}"']
+    if any(each.text for each in found) and not any(each.is_answered for each in found):
+        return [f"The cell for {question.id} is empty. Text elsewhere may be the answer, and waits for a marker."]
+    return []
 
 
 def _inert(text: str) -> str:

@@ -1,13 +1,12 @@
 """Whose a file is, going by its path."""
 
 import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import PurePosixPath
 
 from coursekit.classroom.assignment import Assignment
-from coursekit.classroom.roster import Student
+from coursekit.classroom.roster import Student, words
 
 _CANVAS = re.compile(r"([^_]*)_(?:late_)?(\d+)_\d+_.+", re.IGNORECASE)  # name, user, attachment and file
 _MOODLE = re.compile(r"(.+)_\d+_assignsubmission_.*")
@@ -20,12 +19,12 @@ class Owners:
         self._by_identifier: dict[str, list[Student]] = defaultdict(list)
         self._by_key = {student.key: student for student in students}
         for student in students:
-            words = _words(student.name)
+            terms = words(student.name)
             # Last name first or last, however many words each part has.
-            for turn in {"".join(words[i:] + words[:i]) for i in range(len(words))}:
+            for turn in {"".join(terms[i:] + terms[:i]) for i in range(len(terms))}:
                 self._by_name[turn].append(student)
             identifiers = (student.key, student.id, student.login, student.email, student.email.partition("@")[0])
-            for identifier in {"-".join(_words(each)) for each in identifiers} - {""}:
+            for identifier in {"-".join(words(each)) for each in identifiers} - {""}:
                 self._by_identifier[identifier].append(student)
         self._stem = assignment.stem
         self._lab = re.compile(
@@ -47,20 +46,14 @@ class Owners:
             stem = PurePosixPath(part).stem if is_file else part
             if student := self._by_key.get(stem.casefold().removeprefix(f"{self._stem}-")):
                 return [student]
-            words = _words(self._lab.sub(" ", stem))
+            terms = words(self._lab.sub(" ", stem))
             # A folder must be named for the student alone, or `term 2` would belong to student 2.
-            for length in range(min(len(words), 12), 0, -1) if is_file else [len(words)]:
-                runs = [words[start : start + length] for start in range(len(words) - length + 1)]
+            for length in range(min(len(terms), 12), 0, -1) if is_file else [len(terms)]:
+                runs = [terms[start : start + length] for start in range(len(terms) - length + 1)]
                 found = [each for run in runs for each in self._by_identifier.get("-".join(run), [])]
                 if found := found or [each for run in runs for each in self._by_name.get("".join(run), [])]:
                     return list(dict.fromkeys(found))
         return []
 
     def _named(self, name: str) -> list[Student]:
-        return self._by_name.get("".join(_words(name)), [])
-
-
-def _words(text: str) -> list[str]:
-    """Without case, accents or punctuation, which an LMS drops from file names."""
-    letters = (letter for letter in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(letter))
-    return re.findall(r"[^\W_]+", "".join(letters))
+        return self._by_name.get("".join(words(name)), [])

@@ -9,6 +9,7 @@ import jinja2
 
 from coursekit.classroom.assignment import Question
 from coursekit.classroom.results import ClassResults, Line, Result, figure
+from coursekit.classroom.roster import Student
 
 _COLUMNS = ("Full marks", "Part", "Wrong", "No answer", "To mark")
 
@@ -17,19 +18,19 @@ _COLUMNS = ("Full marks", "Part", "Wrong", "No answer", "To mark")
 class CommonMistake:
     exercise: str
     name: str
-    students: list[str]
+    students: list[Student]
     example: str  # the feedback that the first of them got
 
 
 def common_mistakes(everyone: ClassResults) -> list[CommonMistake]:
     """The commonest first. An answer with two slips counts under each, and an unanswered exercise under none."""
-    made: dict[tuple[str, str], list[tuple[str, str]]] = defaultdict(list)
+    made: dict[tuple[str, str], list[tuple[Student, str]]] = defaultdict(list)
     for result in everyone.graded:
         for line in result.lines:
             if line.mark and line.mark.outcome.mistake not in (None, "unsolved"):
                 for name in str(line.mark.outcome.mistake).split("+"):
-                    made[line.question.id, name].append((result.student.key, line.mark.outcome.feedback))
-    found = [CommonMistake(*mistake, [key for key, _ in cases], cases[0][1]) for mistake, cases in made.items()]
+                    made[line.question.id, name].append((result.student, line.mark.outcome.feedback))
+    found = [CommonMistake(*mistake, [who for who, _ in cases], cases[0][1]) for mistake, cases in made.items()]
     return sorted(found, key=lambda each: (-len(each.students), each.exercise, each.name))
 
 

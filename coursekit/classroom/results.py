@@ -27,6 +27,10 @@ class Result:
     lines: list[Line] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def status(self) -> str:
+        return "no mark" if not self.lines else "to be marked" if self.points() is None else "marked"
+
     def points(self, *, written: bool | None = None) -> float | None:
         """The total, or that of the written answers or of the code alone. None until all of its parts are known."""
         parts = [line.points for line in self.lines if written in (None, line.question.is_written)]

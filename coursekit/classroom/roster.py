@@ -4,20 +4,27 @@ import csv
 import hashlib
 import io
 import re
+import unicodedata
 import warnings
 import zipfile
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from coursekit.errors import InputError
-from coursekit.spreadsheets import MAX_COLUMNS, MAX_FILE_SIZE, Row, Table, column_name, parse_table, read_table
-from coursekit.textfiles import display_name, printable
+from coursekit.spreadsheets import MAX_COLUMNS, MAX_FILE_SIZE, Row, Table, column_name, parse_table
+from coursekit.textfiles import display_name, printable, read_text
 
 MOST_STUDENTS = 5_000
+IDENTIFIERS = ("id", "login", "email", "canvas_id")
 
 _HEADINGS = {
-    "id": ("sis_user_id", "id_number", "idnumber", "student_id", "studentid", "student_number", "orgdefinedid", "id"),
+    "id": (
+        *("sis_user_id", "student_sis_id", "sis_id", "id_number", "idnumber"),
+        *("student_id", "studentid", "student_number", "orgdefinedid", "id"),
+    ),
+    "canvas_id": ("canvas_user_id",),
     "login": ("sis_login_id", "username", "user_name", "login", "login_id", "netid", "user_id"),
     "email": ("email", "email_address", "e_mail", "e_mail_address", "student_email"),
     "name": ("student", "name", "full_name", "student_name"),
@@ -26,8 +33,10 @@ _HEADINGS = {
     "section": ("section", "sections"),
 }
 _KNOWN = {heading for field, headings in _HEADINGS.items() if field != "section" for heading in headings}
-_IDENTIFIERS = ("id", "login", "email", "canvas_id")
-_CANVAS_EXTRAS = ("", "points_possible", "student_test", "test_student")
+_PLACEHOLDER = re.compile(
+    r"[\W_]*|00+|x{3,}|#?n[/.]a\.?|#ref!|(none|null|tb[acd]|unknown|pending|missing|no ?(id|e-?mail)|not \w+)(@.*)?",
+    re.I,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +51,13 @@ class Student:
     canvas_id: str = ""
     section: str = ""
 
+    def __post_init__(self) -> None:
+        for field in IDENTIFIERS:
+            text = getattr(self, field)
+            # R and pandas write NA and NaN in an empty cell, but either may be someone's username.
+            if _PLACEHOLDER.fullmatch(text) or (field != "login" and text.casefold() in ("na", "nan")):
+                vars(self)[field] = ""
+
     @property
     def label(self) -> str:
         return f"{self.name} ({self.key})" if self.name else self.key
@@ -49,58 +65,74 @@ class Student:
 
 def read_roster(path: str) -> list[Student]:
     is_workbook = Path(path).suffix.lower() in (".xlsx", ".xlsm")
-    table = _read_workbook(path) if is_workbook else read_table(path, expected=_KNOWN)
+    text = _read_workbook(path) if is_workbook else read_text(path, limit=MAX_FILE_SIZE)
+    table = parse_table(display_name(path), text, _KNOWN, only={*_KNOWN, *_HEADINGS["section"]})
     if not _KNOWN.intersection(table.columns):
         found = printable(", ".join(table.columns)[:200])
         raise InputError(f"{table.file}: a roster needs a column headed ID, Username, Email or Name. This has {found}.")
     if len(table.rows) > MOST_STUDENTS:
         raise InputError(f"{table.file}: more than the limit of {MOST_STUDENTS:,} students.")
-    from_canvas = {"student", "id", "section"} <= set(table.columns)
-    students: dict[str, tuple[Student, int]] = {}
+    columns, students = _columns(table), dict[str, tuple[Student, int]]()
+    padded: dict[tuple[str, str], Student] = {}
     for row in table.rows:
-        if from_canvas and column_name(row.cells["student"]) in _CANVAS_EXTRAS:
+        if not (student := _student(row, columns)):
             continue
-        student = _student(row, from_canvas)
+        if student.id and student.name:
+            spelt = padded.setdefault((bare(student.id), student.name), student)
+            student = replace(student, key=spelt.key, id=spelt.id)
         first, line = students.setdefault(student.key, (student, row.line))
         # A student in two sections is listed twice. Two bare names that agree may be two people.
-        is_same_person = _identities(student) and replace(first, section="") == replace(student, section="")
-        if line != row.line and not is_same_person:
+        is_identified = any(getattr(student, field) for field in IDENTIFIERS)
+        if line != row.line and not (is_identified and replace(first, section="") == replace(student, section="")):
             raise row.error(f"{student.key} is also on line {line}. Give each student an ID of their own.")
     if not students:
         raise InputError(f"{table.file}: it lists no students.")
     return [student for student, _ in students.values()]
 
 
-def merged(known: list[Student], listed: list[Student]) -> tuple[list[Student], list[Student]]:
-    """The whole class, and those listed. Someone already known keeps their key, whichever export lists them now."""
-    everyone = {student.key: student for student in known}
-    keys = {identity: student.key for student in known for identity in _identities(student)}
-    found = {}
-    for student in listed:
-        key = next((keys[identity] for identity in _identities(student) if identity in keys), student.key)
-        if key in found:
-            raise InputError(f"two rows of this roster both match {key}, who is already in the class.")
-        given = {field: text for field, text in asdict(student).items() if text}
-        found[key] = everyone[key] = replace(everyone.get(key, student), **given | {"key": key})
-    return list(everyone.values()), list(found.values())
+def bare(identifier: str) -> str:
+    """The same for an identifier before and after a spreadsheet has taken it for a number."""
+    return identifier.lstrip("0") if identifier.isdecimal() else identifier.casefold()
 
 
-def _identities(student: Student) -> list[tuple[str, str]]:
-    return [(field, text.casefold()) for field in _IDENTIFIERS if (text := getattr(student, field))]
+def words(text: str) -> list[str]:
+    """Without case, accents or punctuation, which an LMS drops from file names."""
+    letters = (letter for letter in unicodedata.normalize("NFKD", text.casefold()) if not unicodedata.combining(letter))
+    return re.findall(r"[^\W_]+", "".join(letters))
 
 
-def _student(row: Row, from_canvas: bool) -> Student:
-    cells = {heading: " ".join(row.text(heading, "").split()) for heading in _KNOWN | {"section", "sections"}}
-    canvas_id = cells.pop("id") if from_canvas else ""
-    text = {field: next(filter(None, map(cells.get, headings)), "") for field, headings in _HEADINGS.items()}
-    parts = f"{text.pop('first')} {text.pop('last')}".strip()
-    text["name"] = text["name"] or parts
-    if re.fullmatch(r"\d([.,]\d+)?E\+\d+", text["id"], re.IGNORECASE):
-        raise row.error(f"a spreadsheet has rounded the ID to {text['id']}. Format that column as text.")
-    text["id"] = re.sub(r"^'?(\d+)(\.0)?$", r"\1", text["id"])
-    if not (identifier := text["id"] or text["login"] or text["email"] or canvas_id or text["name"]):
+def _columns(table: Table) -> dict[str, str]:
+    """One for each field: were its gaps filled from another, two systems' numbers would be mixed."""
+    filled = {heading for row in table.rows for heading, cell in row.cells.items() if cell}
+    first_cells = {column_name(row.cells[table.columns[0]]) for row in table.rows[:3]}
+    is_canvas = {"sis_user_id", "sis_login_id"}.intersection(table.columns) or "points_possible" in first_cells
+    columns = {"canvas_id": "id"} if is_canvas and "id" in filled else {}
+    for field, headings in _HEADINGS.items():
+        if heading := next((each for each in headings if each in filled and each not in columns.values()), None):
+            columns[field] = heading
+    return columns
+
+
+def _student(row: Row, columns: dict[str, str]) -> Student | None:
+    """None for a row that Canvas adds."""
+    text = {field: " ".join(row.as_typed(heading).split()) for field, heading in columns.items()}
+    parts = f"{text.pop('first', '')} {text.pop('last', '')}".strip()
+    text["name"] = text.get("name") or parts
+    for field in text.keys() & IDENTIFIERS:
+        if re.fullmatch(r"\d([.,]\d+)?E\+\d+", text[field], re.IGNORECASE):
+            raise row.error(f"a spreadsheet has rounded the ID to {text[field]}. Format that column as text.")
+        if number := re.fullmatch(r"""(?:'|=")?(\d{1,3}(?:,\d{3})+|\d+)(?:[.,]00?)?"?""", text[field]):
+            text[field] = number[1].replace(",", "")
+    student = Student(key="", **text)
+    name = sorted(words(student.name))
+    identifier = student.id or student.login or student.email or student.canvas_id or student.name
+    # The test student is named in the course's language, but its login is always a long digest.
+    is_for_tests = not student.id and (name == ["student", "test"] or re.fullmatch("[0-9a-f]{40}", student.login))
+    if name == ["points", "possible"] or ("canvas_id" in columns and (is_for_tests or not identifier)):
+        return None
+    if not identifier:
         raise row.error("this row has no ID, username, email or name.")
-    return Student(key=_key(identifier), canvas_id=canvas_id, **text)
+    return replace(student, key=_key(identifier))
 
 
 def _key(identifier: str) -> str:
@@ -112,8 +144,8 @@ def _key(identifier: str) -> str:
     return f"{plain or 'student'}-{hashlib.sha256(identifier.encode()).hexdigest()[:6]}"
 
 
-def _read_workbook(path: str) -> Table:
-    """The first sheet that looks like a roster."""
+def _read_workbook(path: str) -> str:
+    """The first sheet that looks like a roster, as CSV."""
     import openpyxl
 
     file, texts = display_name(path), []
@@ -124,8 +156,8 @@ def _read_workbook(path: str) -> Table:
             with warnings.catch_warnings(), Path(path).open("rb") as stream:
                 warnings.simplefilter("ignore")  # about styles
                 for sheet in openpyxl.load_workbook(stream, read_only=True, data_only=True).worksheets:
-                    rows = islice(sheet.iter_rows(values_only=True, max_col=MAX_COLUMNS), 2 * MOST_STUDENTS)
-                    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+                    rows = islice(sheet.iter_rows(max_col=MAX_COLUMNS), 2 * MOST_STUDENTS)
+                    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(map(_shown, row) for row in rows)
                     texts.append(text.getvalue())
     except OSError as error:
         raise InputError(f"{file}: {error.strerror or error}.") from None
@@ -134,4 +166,10 @@ def _read_workbook(path: str) -> Table:
     if not texts:
         raise InputError(f"{file}: it unpacks to more than the limit of {MAX_FILE_SIZE:,} bytes.")
     fitting = (text for text in texts if _KNOWN.intersection(map(column_name, re.split("[,\n]", text[:20_000]))))
-    return parse_table(file, next(fitting, texts[0]), _KNOWN)
+    return next(fitting, texts[0])
+
+
+def _shown(cell: Any) -> object:
+    """A format of 00000 shows 123 as 00123."""
+    is_padded = isinstance(cell.value, int) and not cell.number_format.strip("0")
+    return str(cell.value).zfill(len(cell.number_format)) if is_padded else cell.value

@@ -29,7 +29,7 @@ def assign(
     from coursekit.classroom.assignment import lab_number
 
     number = lab_number(lab)
-    copies = assigning.assign(number, roster, class_folder, add)
+    copies = assigning.assign(number, roster, class_folder, add, _tell)
     show(f"Copies of lab {number}: {len(copies)}, in {_near(copies[0].parent)}")
     print(
         f"Give each student their own. Keep the rest of {display_name(class_folder)} private, and back it up.",
@@ -76,11 +76,16 @@ def grade(
             sandboxed=not no_sandbox,
             afresh=afresh,
             on_progress=_show_progress,
+            tell=_tell,
         )
     except KeyboardInterrupt:
         print("Interrupted. Run the command again, without --afresh, to go on from here.", file=sys.stderr)
         raise typer.Exit(130) from None
     show("\n".join(map(printable, _report(everyone, reports))))
+
+
+def _tell(notice: str) -> None:
+    print(printable(notice), file=sys.stderr)
 
 
 def _show_progress(done: int, students: int, result: "Result") -> None:
@@ -100,6 +105,8 @@ def _report(everyone: "ClassResults", reports: Path) -> list[str]:
         lines += ["", "The commonest mistakes:"]
         lines += [f"  {len(each.students):3} in exercise {each.exercise}: {each.name}" for each in mistakes]
     lines += ["", f"marks.csv, canvas.csv, moodle.csv, summary.html and feedback/ are in {_near(reports)}"]
+    if (reports / "canvas-written.csv").exists():
+        lines += ["The written marks that are complete so far are in canvas-written.csv and moodle-written.csv."]
     if everyone.waiting:
         lines += [
             f"Written answers still to mark: {everyone.waiting}. Start `jupyter lab` in {_near(reports.parents[1])},",

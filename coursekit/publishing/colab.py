@@ -14,6 +14,7 @@ from sphinx.application import Sphinx
 
 from coursekit.publishing.learner_notebook import as_file, learner_notebook
 from coursekit.publishing.repository import Repository, read_repository
+from coursekit.saving import write_whole
 
 BRANCH = FOLDER = "colab"
 _LAB = re.compile(r"labs/[^/]+")
@@ -31,9 +32,7 @@ def _offer_colab(app: Sphinx, doctree: nodes.document, docname: str) -> None:
     repository, lab = read_repository(Path(app.srcdir)), Path(app.env.doc2path(docname))
     if repository is None or lab.suffix != ".ipynb":
         return
-    copy = Path(app.outdir, FOLDER, lab.name)
-    copy.parent.mkdir(parents=True, exist_ok=True)
-    copy.write_bytes(as_file(_colab_copy(lab, repository)))
+    write_whole(Path(app.outdir, FOLDER, lab.name), as_file(_colab_copy(lab, repository)))
 
     address = f"https://colab.research.google.com/github/{repository.owner}/{repository.name}/blob/{BRANCH}/{lab.name}"
     # Words, since Colab's badge is a picture on another host.

@@ -20,6 +20,7 @@ from ipykernel.kernelspec import get_kernel_dict
 from coursekit.errors import InputError
 from coursekit.publishing.environment import child_environment
 from coursekit.publishing.ports import LOOPBACK
+from coursekit.saving import write_whole
 
 _FIRST_PAGE = "book/index.md"
 _START_DEADLINE = 180
@@ -145,8 +146,7 @@ def _free_port() -> int:
 
 
 def _write_json(path: Path, content: object) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(content), encoding="utf-8")
+    write_whole(path, json.dumps(content))
 
 
 def _stop(process: "subprocess.Popen[bytes]") -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import sys
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 from typing import Any
@@ -14,10 +15,13 @@ from coursekit.publishing.execution import CellFailure, execute
 from coursekit.publishing.layout import NOTEBOOK_FOLDERS, SourceError, Target, targets
 from coursekit.publishing.outputs import alt_text, tidy
 from coursekit.publishing.recording import put_away, recorded_numbers, with_prose_cells
+from coursekit.publishing.replacing import set_aside
 from coursekit.publishing.source import Block, parse
 from coursekit.saving import write_whole
 
 _FORMAT_VERSION = 2
+_REPLACED = "_build/replaced"
+_MISSING, _OLDER = "is missing", "is older than its source"
 
 
 def named(root: Path, names: Sequence[str]) -> list[Target]:
@@ -44,7 +48,7 @@ def staleness(root: Path, target: Target) -> str | None:
     try:
         notebook = nbformat.reads((root / target.notebook).read_text(encoding="utf-8"), as_version=4)
     except FileNotFoundError:
-        return "is missing"
+        return _MISSING
     except (ValueError, AttributeError, nbformat.ValidationError):
         return "is not a notebook"
     seal = notebook.metadata.get("coursekit", {})
@@ -53,7 +57,7 @@ def staleness(root: Path, target: Target) -> str | None:
     if seal.get("cells_sha256") != _digest(with_prose_cells(notebook)):
         return "was edited by hand"
     if seal.get("draft_sha256") != _draft_digest(draft):
-        return "is older than its source"
+        return _OLDER
     return None
 
 
@@ -81,6 +85,9 @@ def generate(root: Path, target: Target) -> None:
     put_away(notebook, [cell.hidden for cell in draft])
     notebook.metadata.coursekit["cells_sha256"] = _digest(with_prose_cells(notebook))
     nbformat.validate(notebook)
+    if staleness(root, target) not in (None, _MISSING, _OLDER):
+        copy = set_aside(root / target.notebook, root / _REPLACED / target.notebook.parent)
+        print(f"{target.notebook} had been changed. That version is now {copy.relative_to(root)}.", file=sys.stderr)
     write_whole(root / target.notebook, nbformat.writes(notebook) + "\n")
 
 

@@ -1,10 +1,10 @@
 """Build the site."""
 
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -12,6 +12,7 @@ from sphinx_external_toc.parsing import MalformedError, parse_toc_yaml
 
 from coursekit.errors import InputError
 from coursekit.publishing.environment import child_environment
+from coursekit.publishing.replacing import renew
 from coursekit.publishing.repository import read_repository
 from coursekit.publishing.slides import DECK, SOURCES
 
@@ -45,9 +46,14 @@ def build_site(root: Path, destination: Path, *, slides: bool = True) -> bool:
             from coursekit.publishing.slides.deck import build_deck
 
             build_deck(root, built / DECK.name)
-        if destination.exists():
-            shutil.rmtree(destination)
-        shutil.copytree(built, destination)
+        made = (path for path in sorted(built.rglob("*")) if path.is_file())
+        renew(
+            destination,
+            ((path.relative_to(built).as_posix(), path.read_bytes()) for path in made),
+            record=destination.with_name(f".{destination.name}.json"),
+            aside=destination.with_name("replaced") / destination.name,
+            tell=partial(print, file=sys.stderr),
+        )
     return True
 
 

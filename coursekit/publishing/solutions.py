@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from typing import Any
 from coursekit.errors import InputError
 from coursekit.publishing.environment import child_environment
 from coursekit.publishing.layout import SOLUTIONS
+from coursekit.publishing.replacing import renew
+from coursekit.saving import write_whole
 
 _SCRIPT_DEADLINE = 1800
 HEADLINE_TAG = "headline"
@@ -45,9 +48,10 @@ class LabRun:
 
 def write_scripts(root: Path, folder: Path) -> list[Path]:
     """Write each solution notebook's code into `folder` as a plain script."""
-    notebooks = _solutions(root)
-    folder.mkdir(parents=True, exist_ok=True)
-    return [_write_script(path, _read(path), folder) for path in notebooks]
+    scripts = {f"{path.stem}.py": _script(path, _read(path)) for path in _solutions(root)}
+    record, aside = folder / ".written.json", folder / "replaced"
+    renew(folder, scripts.items(), record=record, aside=aside, tell=partial(print, file=sys.stderr))
+    return [folder / name for name in scripts]
 
 
 def run_solutions(root: Path, *, as_scripts: bool = False) -> list[LabRun]:
@@ -94,23 +98,22 @@ def _with_marks(notebook: dict[str, Any]) -> dict[str, Any]:
     return notebook
 
 
-def _write_script(path: Path, notebook: dict[str, Any], folder: Path) -> Path:
+def _script(path: Path, notebook: dict[str, Any]) -> str:
     parts = [f'"""The code of {SOLUTIONS}/{path.name}."""', "display = print  # a notebook has this built in"]
     for cell in notebook["cells"]:
         code = cell["source"]
         if "raises-exception" in cell["metadata"].get("tags", []):
             code = f"try:\n    exec({code!r})\nexcept Exception as expected:\n    print(expected)"
         parts.append(f"# %%\n{code}")
-    script = folder / f"{path.stem}.py"
-    script.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
-    return script
+    return "\n\n".join(parts) + "\n"
 
 
 def _run_script(path: Path, notebook: dict[str, Any]) -> tuple[str, str]:
     environment = child_environment(strict=True) | {"MPLBACKEND": "Agg", "PYTHONIOENCODING": "utf-8"}
     with tempfile.TemporaryDirectory() as folder:
         quiet_show = "ignore:FigureCanvasAgg is non-interactive"
-        command = [sys.executable, "-u", "-W", quiet_show, str(_write_script(path, notebook, Path(folder)))]
+        write_whole(script := Path(folder, f"{path.stem}.py"), _script(path, notebook))
+        command = [sys.executable, "-u", "-W", quiet_show, str(script)]
         try:
             done = subprocess.run(command, cwd=folder, env=environment, timeout=_SCRIPT_DEADLINE, capture_output=True)
         except subprocess.TimeoutExpired as late:

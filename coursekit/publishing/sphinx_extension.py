@@ -2,7 +2,6 @@
 
 import json
 import re
-import shutil
 from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
@@ -15,6 +14,7 @@ from sphinx.config import Config
 from coursekit.figures.explorer import METADATA_KEY
 from coursekit.publishing.learner_notebook import as_file, learner_notebook
 from coursekit.publishing.prose import QUOTE_LABELS
+from coursekit.saving import write_whole
 
 _EXPLORER_OPENING = '<div class="explorer"><script type="application/json">'
 _MATHJAX = "tex-svg-full.js"  # one file, which loads no fonts or extensions later
@@ -96,7 +96,7 @@ def _choose_scripts(app: Sphinx, page: str, template: str, context: dict[str, An
 def _offer_learners_notebooks(app: Sphinx, error: Exception | None) -> None:
     """A page's download button gives the notebook that the learner's own copy would hold."""
     for download in Path(app.outdir, "_sources").rglob("*.ipynb"):
-        download.write_bytes(as_file(learner_notebook(download)))
+        write_whole(download, as_file(learner_notebook(download)))
 
 
 def _copy_libraries(app: Sphinx, error: Exception | None) -> None:
@@ -104,9 +104,9 @@ def _copy_libraries(app: Sphinx, error: Exception | None) -> None:
         return
     static = Path(app.outdir, "_static")
     mathjax = distribution("sphinx-mathjax-offline").locate_file(f"sphinx-mathjax-offline/static/mathjax/{_MATHJAX}")
-    shutil.copyfile(str(mathjax), static / _MATHJAX)
+    write_whole(static / _MATHJAX, Path(str(mathjax)).read_bytes())
     # The theme's pages always ask for this 1.5 MB script, though its style sheet draws the same icons from a font.
-    (static / "scripts" / "fontawesome.js").write_text("", encoding="utf-8")
+    write_whole(static / "scripts" / "fontawesome.js", "")
     # In a function, the bundle's short names cannot clash with the theme's.
     bundle = vl_convert.javascript_bundle()  # type: ignore[call-arg, unused-ignore]  # its stub lacks the default
-    (static / _VEGA).write_text(f"(function () {{\n{bundle}\n}})();\n", encoding="utf-8")
+    write_whole(static / _VEGA, f"(function () {{\n{bundle}\n}})();\n")

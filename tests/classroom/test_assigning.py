@@ -6,10 +6,13 @@ import pytest
 from sample_class import LABS, Work, coursekit, write_roster
 
 from coursekit import exercises
+from coursekit.classroom import assignment
 from coursekit.classroom.assigning import assign
 from coursekit.classroom.assignment import load
 from coursekit.classroom.folder import ClassFolder, opened
 from coursekit.classroom.roster import Student
+from coursekit.classroom.submission import parse_submission
+from coursekit.classroom.written import written_answer
 from coursekit.errors import InputError
 
 SECRET = "a secret for the tests alone"
@@ -111,3 +114,54 @@ def test_a_bad_command_gets_one_line_and_leaves_nothing(tmp_path, roster, argume
     done = coursekit(*arguments, cwd=tmp_path)
     assert (done.returncode, done.stderr.count("\n")) == (2, 1) and cause in done.stderr
     assert not (tmp_path / "my-class").exists()
+
+
+def assign_as_it_was(monkeypatch, roster, home, change):
+    """As the first release left it, with an exercise of the instructor's own."""
+    stock = assignment.stock_master(3)
+    change(stock["cells"])
+    with monkeypatch.context() as patch:
+        patch.setattr(assignment, "stock_master", lambda _: stock)
+        patch.setattr("coursekit.classroom.assigning._try_out", lambda *_: None)
+        (own := home.with_name("own.md")).write_text("Say why.\n\n:::{written} 3.9\n:points: 2\nBecause.\n:::\n")
+        assign(3, roster, home, str(own))
+    master = json.loads((path := home / "source/lab03/lab03.ipynb").read_bytes())
+    del master["metadata"]["coursekit"]["edition"]
+    path.write_text(json.dumps(master))
+
+
+def test_new_copies_have_the_courses_corrections_and_old_ones_lose_nothing(tmp_path, roster, monkeypatch):
+    def with_a_slip(cells):
+        question = next(cell for cell in cells if cell["source"].startswith("### Exercise 3.6"))
+        question["source"] += "\n\nA sentence with a slip in it."
+
+    assign_as_it_was(monkeypatch, roster, home := tmp_path / "class", with_a_slip)
+    old, scheme, told = Work.of(home, "a1"), home / "source/lab03/marking.toml", []
+    scheme.write_text(scheme.read_text().replace('"3.2" = 2', '"3.2" = 7'))
+    new = assign(3, roster, home, tell=told.append)[0].read_text(encoding="utf-8")
+    assert "has corrected lab 3" in told[0] and "a slip" not in new
+    assert "3.2: 7" in new and "Say why." in new and seed_in(assign(3, roster, home)[0]) in old.content.decode()
+    with opened(home) as folder:
+        as_set = load(folder, 3)
+    assert as_set.questions[-1].model_answer.endswith("Because.")
+    assert written_answer(parse_submission(old.content), as_set, as_set.questions[-2]) == ("", False, "")
+    assign(3, roster, home, tell=pytest.fail)
+
+
+def test_a_lab_whose_exercises_have_changed_stays_as_it_was_set(tmp_path, roster, monkeypatch):
+    def with_another_name(cells):
+        for cell in cells:
+            cell["source"] = cell["source"].replace("all_gather_bytes", "gathered")
+
+    assign_as_it_was(monkeypatch, roster, home := tmp_path / "class", with_another_name)
+    before, told = Work.of(home, "a1").content, []
+    assign(3, roster, home, tell=told.append)
+    assert Work.of(home, "a1").content == before and "changed the exercises" in told[0]
+
+
+def test_work_done_in_a_hand_out_is_kept(tmp_path, roster):
+    copy, told = assign(3, roster, tmp_path / "class")[0], []
+    work = Work(copy).solve().save(copy).read_bytes()
+    assign(3, roster, tmp_path / "class", tell=told.append)
+    (kept,) = (tmp_path / "class/replaced").rglob("*.ipynb")
+    assert kept.read_bytes() == work != copy.read_bytes() and kept.name in told[0]

@@ -119,11 +119,10 @@ def test_the_tables_have_the_shapes_that_canvas_and_moodle_import(home):
     canvas, moodle = (
         list(csv.reader((home / f"results/lab03/{name}.csv").read_text().splitlines())) for name in ("canvas", "moodle")
     )
-    assert canvas[0] == ["Student", "ID", "SIS User ID", "SIS Login ID", "Section", "Lab 3 code", "Lab 3 written"]
-    assert canvas[1] == ["Points Possible", "", "", "", "", "11", "3"]
-    assert canvas[2] == [f"'{FORMULA}", "", "right", "", "", "11", ""]
-    assert moodle[0][0] == "ID number" and moodle[1] == ["right", "", "", f"'{FORMULA}", "11", "-"]
-    assert (canvas[-1][-2:], moodle[-1][-2:]) == (["", ""], ["-", "-"])
+    assert canvas[0] == ["Student", "ID", "SIS User ID", "SIS Login ID", "Section", "Lab 3 code"]
+    assert canvas[2] == [f"'{FORMULA}", "", "right", "", "", "11"]
+    assert moodle[0][0] == "ID number" and moodle[1] == ["right", f"'{FORMULA}", "11"]
+    assert [row[0] for row in moodle[1:]] == [*STUDENTS, "prying"]
 
 
 def test_students_text_stays_text(home):

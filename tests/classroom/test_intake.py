@@ -11,7 +11,7 @@ from coursekit.classroom.assigning import assign
 from coursekit.classroom.assignment import load
 from coursekit.classroom.files import MOST_FILE_BYTES
 from coursekit.classroom.folder import opened
-from coursekit.classroom.intake import take_in
+from coursekit.classroom.intake import Intake
 from coursekit.classroom.submission import parse_submission
 from coursekit.errors import InputError
 
@@ -42,10 +42,11 @@ def receive(home, files):
     source = home.parent / "submissions.zip"
     source.write_bytes(files if isinstance(files, bytes) else zipped(files))
     with opened(home) as folder:
-        intake = take_in(folder, load(folder, 3), source)
-    counts = {key: len(each.notebooks) for key, each in intake.by_student.items() if each.notebooks}
-    notes = [note for each in intake.by_student.values() for note in each.notes]
-    return counts, "\n".join([*notes, *intake.strays[str(source)]])
+        (intake := Intake(folder, 3)).take_in(folder, load(folder, 3), source)
+        received = {student.key: intake.received(student) for student in folder.students(3)}
+    counts = {key: len(versions) for key, (versions, _) in received.items() if versions}
+    notes = [note for _, notes in received.values() for note in notes if not note.startswith("Missing")]
+    return counts, "\n".join([*notes, *intake.strays])
 
 
 @pytest.mark.parametrize(
@@ -81,7 +82,7 @@ def test_every_odd_submission_is_listed_with_its_cause(home):
         ({"Student Two.ipynb": public}, {}, "could be that of 12 or 3"),
         ({"Untitled.ipynb": own}, {"1": 1}, "misnamed"),
         ({"one.ipynb": own, "one (1).ipynb": own}, {"1": 1}, "is a duplicate of"),
-        ({"one.ipynb": own[:900]}, {"1": 1}, "received before stands"),
+        ({"one.ipynb": own[:900]}, {"1": 1}, "damaged or cut short"),
         ({"two.ipynb": own}, {"1": 1, "12": 1}, "the copy given to 1"),
     ]:
         found, said = receive(home, files)
@@ -108,8 +109,9 @@ def test_a_link_is_not_followed(home):
     (source := home.parent / "in").mkdir()
     (source / "one.ipynb").symlink_to(LABS / "solutions/03-build-the-ring.ipynb")
     with opened(home) as folder:
-        received = take_in(folder, load(folder, 3), source).by_student["1"]
-    assert not received.notebooks and "links are not followed" in received.notes[0]
+        (intake := Intake(folder, 3)).take_in(folder, load(folder, 3), source)
+        versions, notes = intake.received(folder.students(3)[0])
+    assert not versions and "links are not followed" in notes[0]
 
 
 def test_a_broken_download_is_refused(home):

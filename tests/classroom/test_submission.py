@@ -75,8 +75,8 @@ def place(work):
 
 
 def test_an_answer_in_its_own_cell_stands_alone(work):
-    assert answer_in(work) == ("", False)
-    assert answer_in(work.add("A note.", "markdown").write("3.6", "Overheads.")) == ("Overheads.", True)
+    assert answer_in(work) == ("", False, "")
+    assert answer_in(work.add("A note.", "markdown").write("3.6", "Overheads.")) == ("Overheads.", True, "")
 
 
 @pytest.mark.parametrize("how", ["above", "below", "below some code", "in its place", "in the question"])
@@ -90,8 +90,18 @@ def test_an_answer_may_be_written_beside_its_cell(work, how):
         work.add("1 + 1", at=at + 1)
     if how == "in its place":
         del work.cells[at]
-    text, is_answered = answer_in(work)
-    assert is_answered and text.endswith("\nOverheads.")
+    assert answer_in(work) == ("Overheads.", True, "")
+
+
+def test_an_answer_may_go_on_below_its_cell_or_stand_in_code(work):
+    work.write("3.6", "See below.").add("# Overheads.", at=place(work) + 1).add("# 3.6: and copies", at=2)
+    assert answer_in(work).text == "# 3.6: and copies\n\nSee below.\n\n# Overheads."
+
+
+@pytest.mark.parametrize("kind", ["markdown", "code"])
+@pytest.mark.parametrize("note", ["# My ring sends the same bytes, but the library pipelines chunks.", "# 因为" * 60])
+def test_a_note_that_may_be_the_answer_waits_for_a_marker(work, note, kind):
+    assert answer_in(work.add(note, kind)) == (note, False, "")
 
 
 @pytest.mark.parametrize("at", [1, None])
@@ -104,11 +114,11 @@ def test_an_answer_may_be_written_beside_its_cell(work, how):
 )
 def test_a_note_elsewhere_is_an_answer_only_if_it_says_so_but_a_marker_sees_it(work, at, note, is_answered):
     found = answer_in(work.add(note, "markdown", at))
-    assert found.is_answered == is_answered and found.text.endswith("\n" + note)
+    assert found == ((note, True, "") if is_answered else ("", False, note))
 
 
 def test_the_text_of_an_earlier_edition_is_not_the_learners(work):
     question = work.cells[place(work) - 1]
     question["source"] += " This sentence has since been cut."
     question["id"] = plain_id(question["source"])
-    assert answer_in(work) == ("", False)
+    assert answer_in(work) == ("", False, "")

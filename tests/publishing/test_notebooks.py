@@ -135,6 +135,14 @@ def test_each_way_of_going_stale_is_seen(course):
     assert list(map(str, orphans(course))) == ["book/appendix/old.ipynb"]
 
 
+def test_work_done_in_a_generated_notebook_is_kept(course, capsys):
+    replace(course / LEARNER, "not solved yet", "my work")
+    assert main(["notebooks"]) == 0
+    (kept,) = (course / "_build/replaced").rglob("*.ipynb")
+    assert "my work" in kept.read_text() and kept.name in capsys.readouterr().err
+    assert stale(course) == {}
+
+
 def test_names_pick_sources(course, capsys):
     assert [str(target.notebook) for target in named(course, ["02"])] == [CHAPTER, SOLUTION, LEARNER]
     assert main(["notebooks", "tabels"]) == 2

@@ -1,5 +1,8 @@
 """Colab buttons, and the copies of the labs that they open. No test reaches GitHub or Colab."""
 
+import os
+import subprocess
+
 import nbformat
 import pytest
 import yaml
@@ -76,3 +79,29 @@ def test_the_workflow_pushes_the_copies_to_the_branch_that_the_buttons_name(proj
     assert "COURSEKIT_REPOSITORY" in jobs["build"]["env"]
     assert jobs["build"]["steps"][-1]["with"]["path"] == f"{SITE}/{FOLDER}"
     assert jobs["colab"]["steps"][-1]["run"].split()[-1] == BRANCH
+
+
+@pytest.mark.parametrize("theirs", [None, "a branch of their own", "a commit on ours", "an amendment"])
+def test_the_workflow_replaces_no_branch_but_its_own(project, tmp_path, theirs):
+    step = yaml.safe_load((project / ".github/workflows/pages.yml").read_text())["jobs"]["colab"]["steps"][-1]["run"]
+    settings = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "GITHUB_SERVER_URL": f"file://{tmp_path}"}
+
+    def shell(script, **more):
+        options = {"cwd": tmp_path, "env": settings | more, "capture_output": True, "text": True}
+        return subprocess.run(["bash", "-ec", script], **options)
+
+    def publish(sha):
+        before = f"gh() {{ :; }}; mkdir {sha}; cd {sha}; echo {sha} > lab.ipynb\n"
+        return shell(before + step, GITHUB_REPOSITORY="remote", GITHUB_SHA=sha).returncode
+
+    shell("git init --bare remote")
+    if theirs != "a branch of their own":
+        assert publish("first") == 0
+    if theirs:
+        start = "git init -b colab mine" if theirs == "a branch of their own" else "git clone -b colab remote mine"
+        how = "--amend --no-edit" if theirs == "an amendment" else "-m 'Labs for Colab, from me'"
+        commit = f"git -c user.name=me -c user.email=me@example.org commit {how}"
+        work = f"{start}; cd mine; echo mine > lab.ipynb; git add .; {commit}; git push --force ../remote colab"
+        assert shell(work).returncode == 0
+    assert publish("second") == bool(theirs)
+    assert shell("git -C remote show colab:lab.ipynb").stdout == ("mine\n" if theirs else "second\n")
