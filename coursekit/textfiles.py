@@ -9,9 +9,6 @@ from itertools import accumulate
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-import webencodings
-from xopen import xopen
-
 from coursekit.errors import InputError
 
 __all__: list[str] = []
@@ -38,6 +35,8 @@ def read_text(path: FilePath, *, limit: int) -> str:
 
 def chunks(path: FilePath) -> Iterator[bytes]:
     """A file's bytes, unpacked, a megabyte at a time. Errors leave it to the caller to name the file."""
+    from xopen import xopen  # only now, so that a node with nothing but Python can still print and save
+
     try:
         with _opened(path) as file:
             unpacked = xopen(file, "rb", threads=0)
@@ -70,6 +69,8 @@ def too_large(limit: int) -> InputError:
 
 def decoded(content: Iterable[bytes], *, limit: int) -> Iterator[str]:
     """The text in UTF-8, or in UTF-16 with its mark, tidied, in pieces that end where a line does."""
+    import webencodings
+
     texts, _ = webencodings.iter_decode(_limited(content, limit), "utf-8", errors="replace")
     blank = True
     for index, text in enumerate(_whole_lines(texts)):
