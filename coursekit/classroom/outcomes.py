@@ -1,9 +1,12 @@
-"""What is sent to the process that runs students' code, and what comes back."""
+"""What is sent to the judge, and what comes back."""
 
+import re
 from dataclasses import dataclass
 
 MOST_FEEDBACK = 4_000  # characters
 MACHINE_FAILED = "machine-failed"  # in place of a mistake, until the supervisor has tried again
+BEGIN_HIDDEN, END_HIDDEN = "### BEGIN HIDDEN TESTS", "### END HIDDEN TESTS"
+HIDDEN_TESTS = re.compile(rf"^[ \t]*{BEGIN_HIDDEN}\n.*?^[ \t]*{END_HIDDEN}$\n?", re.MULTILINE | re.DOTALL)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,3 +28,9 @@ class Outcome:
     mistake: str | None = None
     feedback: str = ""
     points: float | None = None
+
+
+def hidden_lines(check: str) -> set[int]:
+    """The numbers of a check's lines that students are not shown, the markers included."""
+    spans = ((region.start(), region.end() - 1) for region in HIDDEN_TESTS.finditer(check))
+    return {line + 1 for span in spans for line in range(check.count("\n", 0, span[0]), check.count("\n", 0, span[1]) + 1)}

@@ -13,10 +13,12 @@ from coursekit.exercises.exercise import Answer
 from coursekit.exercises.verdicts import Mistake, Unsolved, missing_wait
 from coursekit.runtime import reports
 from coursekit.runtime.emulation.venues import MOST_EMULATED_RANKS
+from coursekit.runtime.frames import is_library
 from coursekit.runtime.nccl_advice import UNKNOWN
 
 # Seconds. A right answer takes well under one, but a busy machine or NCCL's first call may take many.
 DEADLINE = 30
+_UNSOLVED = "the stub"
 
 
 def call(answer: Answer, *args: Any, **keywords: Any) -> Any:
@@ -28,8 +30,11 @@ def call(answer: Answer, *args: Any, **keywords: Any) -> Any:
         if not error.args:
             raise Unsolved from None
         raise _crash(answer, error) from None
-    except Mistake:
-        raise
+    except Mistake as mistake:
+        # Only what the check handed over may name a mistake, since some names earn a share of the points.
+        if is_library(traceback.extract_tb(mistake.__traceback__)[-1].filename):
+            raise
+        raise _crash(answer, mistake) from None
     except Exception as error:
         raise _crash(answer, error) from None
 
@@ -61,6 +66,8 @@ def rank_runs(
     if sends_only and (borrowed := {each.operation for each in emulated.timeline.transfers} - {"send", "barrier"}):
         raise Mistake("library-collective", f"That is torch's own {min(borrowed)}. Build it from sends and receives.")
     yield emulated
+    if not emulated.timeline.transfers:
+        raise Mistake("no-traffic", "The values are right, but nothing crossed a link. Get them from the other ranks.")
     if runtime.machine().ranks > 1:
         yield _run_here(harness, args)
 
@@ -120,7 +127,7 @@ def _run(harness: Answer, args: tuple[Any, ...], emulate: fabric.Topology | None
         if isinstance(error, runtime.MachineError) or reports.is_not_own_failure(error.error_message):
             raise
         raise _named(error.error_type, error.error_message, str(error)) from None
-    if any(outcome is Unsolved for outcome in outcomes):
+    if any(isinstance(outcome, str) and outcome == _UNSOLVED for outcome in outcomes):
         raise Unsolved
     return outcomes
 
@@ -134,7 +141,7 @@ def _guarded(rank: int, harness: Answer, *args: Any) -> Any:
             return harness(rank, *args)
     except Unsolved:
         # Returned, not raised: an exception would cost the group a restart at every untouched stub.
-        return Unsolved
+        return _UNSOLVED
     except Mistake as mistake:
         # NCCL's failures, and other ranks', come out of the learner's own calls.
         if mistake.__context__ and reports.is_not_own_failure(str(mistake.__context__)):
@@ -158,12 +165,17 @@ def _own_ranks(machine: runtime.Machine) -> int:
     return int(vars(machine)["ranks"])
 
 
-def _crash(answer: Answer, error: Exception) -> Mistake:
-    frames = traceback.extract_tb(error.__traceback__)
+def where_raised(answer: Answer, error: Exception) -> str:
+    """The learner's own line, as the end of some feedback. An error from another process brings it along."""
     home = getattr(getattr(answer, "__code__", None), "co_filename", None)
-    own = [frame for frame in frames if frame.filename == home]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == home]
     where = f"\nIt was at this line of {own[-1].name}:\n    {own[-1].line}" if own and own[-1].line else ""
-    return _named(type(error).__name__, str(error), f"Your function raised {type(error).__name__}: {error}{where}")
+    return str(vars(error).get("where_raised", where))
+
+
+def _crash(answer: Answer, error: Exception) -> Mistake:
+    feedback = f"Your function raised {type(error).__name__}: {error}{where_raised(answer, error)}"
+    return _named(type(error).__name__, str(error), feedback)
 
 
 def _named(error_type: str, message: str, feedback: str) -> Mistake:

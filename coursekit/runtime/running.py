@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 DEFAULT_TIMEOUT = 60.0
 
+elsewhere: Callable[..., Results[Any]] | None = None  # set in the grader's judge, whose ranks another process starts
+
 
 def run(
     function: Callable[..., T],
@@ -48,6 +50,8 @@ def run(
     """
     if detection.known_inside_rank is not None:
         raise InputError("a rank cannot start ranks of its own: call run and sweep from the notebook or script.")
+    if elsewhere:
+        return elsewhere(function, *args, ranks=ranks, timeout=timeout, env=env, emulate=emulate, strict=strict)
     _check_signature(function, args)
     seconds = _seconds(timeout)
     try:

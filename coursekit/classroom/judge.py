@@ -1,0 +1,150 @@
+"""The process that holds the checks and the hidden tests, and gives the verdict. No student's code runs in it."""
+
+import ast
+import io
+import json
+import math
+import traceback
+from collections.abc import Callable
+from dataclasses import asdict
+from functools import partial
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
+from numbers import Real
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from coursekit import exercises, runtime
+from coursekit.classroom.link import Link, LinkBroken, Remote
+from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, hidden_lines
+from coursekit.classroom.worker import NO_DEADLINE, confined, fall_silent, run_each
+from coursekit.exercises import calling
+from coursekit.exercises.exercise import Answer
+from coursekit.runtime import running
+
+_CHECK_FILE = "<check>"
+
+
+class _NotPassed(Exception):
+    pass
+
+
+class _GradingLab:
+    """The `lab` of a check cell: the student's own numbers, but checks on inputs that they have not seen."""
+
+    def __init__(self, number: int, attempt: Attempt) -> None:
+        self._make_own = partial(exercises.lab, number, seed=attempt.seed)
+        self._own, self._hidden = self._make_own(), exercises.lab(number, seed=attempt.hidden_seed)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._own, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A test that mentions `lab` on the ranks must not take the hidden seed there."""
+        return self._make_own, ()
+
+    def check(self, exercise: str, answer: Answer) -> None:
+        verdict = self._hidden.judge(exercise, answer)
+        if verdict.status != "passed":
+            feedback = verdict.feedback or "It raises NotImplementedError, or calls something that does."
+            raise _NotPassed(Outcome(mistake=verdict.mistake or "unsolved", feedback=feedback))
+
+
+def judge(number: int, attempt: Attempt, link: Link) -> Outcome:
+    calling.fix_random_numbers()
+    answers, errors = link.ask("define", attempt.answer, attempt.names, attempt.seed)
+    if answers.keys() != set(attempt.names):
+        return Outcome(mistake="error", feedback="\n".join(["Your function could not be defined.", *errors]))
+    link.names = {name: answers[name] for name in attempt.names}
+    link.names |= {"__name__": "__main__", "lab": _GradingLab(number, attempt)}
+    running.elsewhere = partial(_run_beside_the_answer, link)
+    errors = [*errors, *run_each(attempt.setting, link.names)]
+    outcome = _check(attempt.check, link.names)
+    if link.ask("is_as_installed") is not True:
+        return Outcome(mistake="changes-the-checks", feedback="Your answer replaces a part of what checks it.")
+    if outcome.mistake == "error" and errors:
+        return Outcome(mistake="error", feedback="\n".join([outcome.feedback, *errors]))
+    return outcome
+
+
+def _check(code: str, names: dict[str, Any]) -> Outcome:
+    """As in nbgrader, a check passes unless it raises, and a number on its last line is the points earned."""
+    body = ast.parse(code).body
+    last, value = body[-1], None
+    try:
+        if isinstance(last, ast.Expr):
+            exec(compile(ast.Module(body[:-1], []), _CHECK_FILE, "exec"), names)
+            value = eval(compile(ast.Expression(last.value), _CHECK_FILE, "eval"), names)
+        else:
+            exec(compile(ast.Module(body, []), _CHECK_FILE, "exec"), names)
+    except _NotPassed as failure:
+        outcome: Outcome = failure.args[0]
+        return outcome
+    except Exception as error:
+        return _failure(error, code)
+    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+        value = value.item() if math.prod(value.shape) == 1 else bool(value.all())
+    if isinstance(value, bool):
+        return Outcome() if value else Outcome(mistake="failed-test", feedback="It did not pass the test.")
+    if isinstance(value, Real):
+        points = float(value) if 0 < float(value) < math.inf else 0
+        return Outcome(points=points, feedback=f"The tests gave it {points:g}.")
+    return Outcome()
+
+
+def _failure(error: Exception, code: str) -> Outcome:
+    if type(error) is AssertionError:  # the student's own arrive as subclasses
+        return Outcome(mistake="failed-test", feedback=str(error) or "It did not pass one of the tests.")
+    mistake = MACHINE_FAILED if isinstance(error, runtime.MachineError) else "error"
+    lines = {frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _CHECK_FILE}
+    if lines & hidden_lines(code):
+        # An answer could put the test's inputs into the error's message, or into its name.
+        kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
+        return Outcome(mistake=mistake, feedback=f"A hidden test ended with {kind.__name__}.")
+    return Outcome(mistake=mistake, feedback=f"The test ended with {type(error).__name__}: {error}")
+
+
+class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Leaves a numbered gap for each of the student's objects, which are already at the other end."""
+
+    gaps: list[Remote]
+
+    def persistent_id(self, value: object) -> int | None:
+        if not isinstance(value, Remote):
+            return None
+        self.gaps.append(value)
+        return len(self.gaps) - 1
+
+
+def _run_beside_the_answer(link: Link, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    pickler = _CallPickler(call := io.BytesIO())
+    pickler.gaps = []
+    pickler.dump((function, args))
+    _, placement = running.choose_ranks(options["ranks"], options["emulate"])
+    results = link.ask("run", call.getvalue(), tuple(pickler.gaps), options)
+    is_whole = type(results) is runtime.Results and type(results._values) is tuple and len(results) == placement.ranks
+    if not is_whole or isinstance(results.timeline, runtime.Timeline) != (options["emulate"] is not None):
+        raise runtime.RunError("what came back is not the results of the ranks.")
+    return results
+
+
+def main(number: int, memory: int) -> None:
+    """Each request is an attempt, followed by the connection to its student's process."""
+    supervisor = confined(memory)
+    calling.DEADLINE = NO_DEADLINE
+    exercises.lab(number)
+    fall_silent(supervisor)
+    while True:
+        attempt = Attempt(**json.loads(supervisor.recv_bytes()))
+        with Connection(recv_handle(supervisor)) as connection:
+            link = Link(connection)
+            try:
+                outcome = judge(number, attempt, link)
+            except (LinkBroken, Exception):
+                outcome = Outcome(mistake="crash", feedback="Your code disturbed the process that was running it.")
+        if link.fault:
+            outcome = Outcome(mistake="crash", feedback=link.fault)
+        supervisor.send_bytes(json.dumps(asdict(outcome) | {"feedback": outcome.feedback[:MOST_FEEDBACK]}).encode())
