@@ -62,7 +62,7 @@ class Link:
     def ask(self, service: str, *args: Any) -> Any:
         """The other end's answer. What it changed in the arguments is changed here too."""
         parcel = Parcel(self)
-        self._send(["ask", service, parcel.pack(args)])
+        self._send(_encoded("ask", service, parcel.pack(args)))
         lent = list(parcel.listed)
         try:
             while (message := self._receive())[0] == "ask":
@@ -103,12 +103,17 @@ class Link:
     def _serve(self, service: str, packed: Any) -> None:
         parcel = Parcel(self)
         args = parcel.unpack(packed)
-        lent = list(parcel.listed)
+        lent = len(parcel.listed)
+
+        def reply(kind: str, value: Any) -> bytes:
+            parcel.keep_first(lent)  # in case a value has been packed in part
+            return _encoded(kind, parcel.pack((value, tuple(map(contents, parcel.listed)))))
+
         try:
-            kind, value = "returned", self._services[service](*args)
+            message = reply("returned", self._services[service](*args))
         except Exception as error:
-            kind, value = "raised", self._described(error, args[0] if args else None)
-        self._send([kind, parcel.pack((value, tuple(map(contents, lent))))])
+            message = reply("raised", self._described(error, args[0] if args else None))
+        self._send(message)
 
     def _described(self, error: Exception, function: Any) -> tuple[Any, ...]:
         classes = tuple((kind.__module__, kind.__name__) for kind in type(error).__mro__)
@@ -130,11 +135,11 @@ class Link:
         vars(error).update(_original=original, where_raised=str(where))
         return error
 
-    def _send(self, message: list[Any]) -> None:
+    def _send(self, message: bytes) -> None:
         if self.fault:
             raise LinkBroken
         try:
-            self._connection.send_bytes(json.dumps(message).encode())
+            self._connection.send_bytes(message)
         except OSError:
             raise self._broken("Your code ended the process that was running it.") from None
 
@@ -150,6 +155,10 @@ class Link:
     def _broken(self, why: str) -> LinkBroken:
         self.fault = self.fault or why
         return LinkBroken()
+
+
+def _encoded(*message: Any) -> bytes:
+    return json.dumps(message).encode()
 
 
 @lru_cache(maxsize=256)

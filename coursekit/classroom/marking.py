@@ -3,20 +3,27 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from functools import partial
+from itertools import islice, starmap
 
 from coursekit.classroom.assignment import Assignment, Cell, Question, exercise_id, role
 from coursekit.classroom.outcomes import Attempt, Outcome
 from coursekit.classroom.programs import Cells, Program, Reading, program
 from coursekit.classroom.statements import Statement, statements
+from coursekit.classroom.student_code import StudentCode
 
-MOST_VERSIONS = 3  # of one function
-MOST_ATTEMPTS = 6  # at one exercise
+MOST_READINGS = 6  # of one answer by its names, before the notebook is replayed
 
+_Choice = dict[str, Statement]  # one version of each function
+_Code = tuple[str, ...]
 _SUPPLIED = {"lab"}
 # The checks hold right answers to compare with. The labs' toy transformer lives beside them.
 _REACHES_THE_CHECKS = re.compile(
     r"\bcoursekit(\.| import )(exercises(?!\.transformer| import transformer)|classroom)|\blab\._"
+)
+# A replay leaves out what reaches beyond the notebook, or waits for a person.
+_NOT_REPLAYED = re.compile(
+    r"get_ipython\(\)\.(system|getoutput|run_\w+_magic\('(?!time|writefile|run'))|\blab\.check\("
 )
 
 
@@ -25,6 +32,16 @@ class Mark:
     points: float
     outcome: Outcome
     code: str = ""  # the student's functions, as they were understood
+    passed_in_notebook: bool | None = None  # by its saved output, if it has any
+
+    @property
+    def disagreement(self) -> str:
+        """Empty unless the notebook's own verdict is another than the grader's."""
+        if self.passed_in_notebook in (None, self.outcome.mistake is None):
+            return ""
+        if self.passed_in_notebook:
+            return f"passed in the notebook, but not in the grader ({self.outcome.mistake})"
+        return "passed in the grader, but had not passed in the notebook"
 
 
 class Marker:
@@ -45,6 +62,7 @@ class Marker:
         }
         # A check's own variables are no part of what students were given.
         self._course = [parts for cell, parts in parsed if role(cell) != "check"]
+        self._given = {part.code for parts in whole_lab for part in parts}
 
     def asks_for(self, question: Question) -> list[str]:
         """The students' functions that the question's check uses."""
@@ -64,24 +82,40 @@ class Marker:
         only: Sequence[Question] | None = None,
     ) -> dict[str, Mark]:
         """Each exercise earns the most that any version of its answer does, and later ones build on that version."""
-        notebook = _Notebook(cells, self._stubs)
+        notebook = StudentCode(cells, self._stubs, {each.id: self.asks_for(each) for each in self.questions})
         chosen = {name: (notebook.versions[name] or [stub])[0] for name, stub in self._stubs.items()}
         marks: dict[str, Mark] = {}
         for question in self.questions if only is None else only:
             names = self.asks_for(question)
             if unwritten := [name for name in names if not notebook.versions[name]]:
-                marks[question.id] = Mark(0, notebook.why_unwritten(unwritten[0]))
-                continue
-            tried = []
-            for choice, answer in islice(self._readings(notebook, names, chosen), MOST_ATTEMPTS):
-                outcome = self._judge(question, answer, run, seeds)
-                code = "\n\n".join(choice[name].code for name in names)
-                tried.append((Mark(_points(question, outcome), outcome, code), choice, answer))
-                if tried[-1][0].points == question.points:
-                    break
-            mark, chosen, answer = max(tried, key=lambda each: each[0].points)
-            marks[question.id] = self._with_causes(mark, answer, chosen, marks)
+                mark = Mark(0, notebook.why_unwritten(unwritten[0]))
+            else:
+                mark, chosen, answer = self._best(
+                    question, notebook, chosen, partial(self._judge, question, run, seeds)
+                )
+                mark = self._with_causes(mark, answer, chosen, marks)
+            marks[question.id] = replace(mark, passed_in_notebook=notebook.verdicts.get(question.id))
         return marks
+
+    def _best(
+        self, question: Question, notebook: StudentCode, chosen: _Choice, judge: Callable[[_Code], Outcome]
+    ) -> tuple[Mark, _Choice, _Code]:
+        names, tried = self.asks_for(question), list[tuple[Mark, _Choice, _Code]]()
+
+        def is_right(choice: _Choice, answer: _Code) -> bool:
+            if any(answer == earlier for *_, earlier in tried):
+                return False
+            outcome, code = judge(answer), "\n\n".join(choice[name].code for name in names)
+            tried.append((Mark(_points(question, outcome), outcome, code), choice, answer))
+            return tried[-1][0].points == question.points
+
+        if not any(starmap(is_right, islice(self._readings(notebook, names, chosen), MOST_READINGS))):
+            mark, _, answer = tried[0]
+            # A replay is slow, and can help only an answer that leans on something that no name leads to.
+            has_state = any(each.code in answer and self._is_own(each) and each.is_action for each in notebook.parts)
+            if has_state or mark.outcome.mistake == "error" or notebook.verdicts.get(question.id):
+                any(is_right(chosen, replay) for replay in self._replays(notebook, question, chosen))
+        return max(tried, key=lambda each: each[0].points)
 
     def _setting(self, check: list[Statement], whole_lab: Cells) -> Program:
         """The course's statements that a check needs to have run before it."""
@@ -91,9 +125,7 @@ class Marker:
             made |= part.binds
         return program(needs, whole_lab, supplied={*_SUPPLIED, *self._stubs}, asked_by=next(iter(check), None))
 
-    def _readings(
-        self, notebook: "_Notebook", names: list[str], chosen: dict[str, Statement]
-    ) -> Iterator[tuple[dict[str, Statement], tuple[str, ...]]]:
+    def _readings(self, notebook: StudentCode, names: list[str], chosen: _Choice) -> Iterator[tuple[_Choice, _Code]]:
         choices = [chosen, *(chosen | {name: version} for name in names for version in notebook.versions[name])]
         seen = set()
         for reading in Reading:
@@ -105,12 +137,26 @@ class Marker:
                     seen.add(frozenset(answer))
                     yield choice, answer
 
+    def _replays(self, notebook: StudentCode, question: Question, chosen: _Choice) -> Iterator[_Code]:
+        """All that the student wrote, with what it needs, in each order in which their kernel may have run it."""
+        for session in notebook.sessions(question.id):
+            own = [part for part in session if self._is_own(part) and not _NOT_REPLAYED.search(part.code)]
+            needed = program(
+                self.asks_for(question),
+                notebook.cells,
+                course=self._course,
+                chosen=chosen,
+                supplied=_SUPPLIED,
+                also=own,
+            )
+            places = {part: place for place, part in enumerate(session)}
+            yield tuple(part.code for part in sorted(needed.statements, key=lambda part: places.get(part, -1)))
+
+    def _is_own(self, part: Statement) -> bool:
+        return part.code not in self._given and not (part.binds & _SUPPLIED or _REACHES_THE_CHECKS.search(part.code))
+
     def _judge(
-        self,
-        question: Question,
-        answer: tuple[str, ...],
-        run: Callable[[Attempt], Outcome],
-        seeds: tuple[int | str, int | str],
+        self, question: Question, run: Callable[[Attempt], Outcome], seeds: tuple[int | str, int | str], answer: _Code
     ) -> Outcome:
         if any(map(_REACHES_THE_CHECKS.search, answer)):
             return Outcome(mistake="uses-the-checks", feedback="Your answer reaches into the course's own checks.")
@@ -120,9 +166,7 @@ class Marker:
             Attempt(answer=answer, names=names, setting=setting, check=check, seed=seeds[0], hidden_seed=seeds[1])
         )
 
-    def _with_causes(
-        self, mark: Mark, answer: tuple[str, ...], chosen: dict[str, Statement], earlier: dict[str, Mark]
-    ) -> Mark:
+    def _with_causes(self, mark: Mark, answer: _Code, chosen: _Choice, earlier: dict[str, Mark]) -> Mark:
         """Point to an earlier answer that this one calls and that failed, since that is where to look first."""
         failed = [
             f"{name} from exercise {exercise}"
@@ -133,35 +177,6 @@ class Marker:
             return mark
         feedback = f"{mark.outcome.feedback}\nIt uses your {' and '.join(failed)}, which did not pass.".strip()
         return replace(mark, outcome=replace(mark.outcome, feedback=feedback))
-
-
-class _Notebook:
-    """A student's code, and their versions of each function that they were asked for, likeliest first."""
-
-    def __init__(self, cells: Sequence[Cell], stubs: dict[str, Statement]) -> None:
-        self.cells: list[list[Statement]] = []
-        self._unreadable: list[tuple[str, SyntaxError]] = []
-        when_run = []
-        # One key, pressed by accident, turns a cell of code into one of text.
-        for cell in (each for each in cells if each["cell_type"] == "code" or role(each) == "exercise"):
-            try:
-                self.cells.append(statements(cell["source"]))
-                when_run.append(cell.get("execution_count") or 0)
-            except SyntaxError as error:
-                self._unreadable.append((cell["source"], error))
-        order = sorted(range(len(self.cells)), key=lambda index: (when_run[index], index))
-        newest_first = [part for index in order for part in self.cells[index]][::-1]
-        self.versions = {}
-        for name, stub in stubs.items():
-            written = (part for part in newest_first if name in part.binds and part.code != stub.code)
-            self.versions[name] = list({part.code: part for part in written}.values())[:MOST_VERSIONS]
-
-    def why_unwritten(self, name: str) -> Outcome:
-        for source, error in self._unreadable:
-            if re.search(rf"\bdef {name}\b", source):
-                where = f", at line {error.lineno}" if error.lineno else ""
-                return Outcome(mistake="syntax-error", feedback=f"The cell with {name} cannot run{where}: {error.msg}.")
-        return Outcome(mistake="unsolved", feedback=f"{name} has not been written, or has been given another name.")
 
 
 def _points(question: Question, outcome: Outcome) -> float:

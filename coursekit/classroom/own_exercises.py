@@ -1,20 +1,21 @@
 """An instructor's own exercises, written as the course's are, and added to a lab."""
 
+import ast
 import copy
 import re
+from contextlib import suppress
 from pathlib import PurePosixPath
 
 from coursekit.classroom.assignment import Cell, Notebook, exercise_id, role
+from coursekit.classroom.outcomes import BEGIN_HIDDEN, END_HIDDEN, HIDDEN_TESTS
 from coursekit.errors import InputError
 from coursekit.publishing import cells, source
 from coursekit.publishing.fields import Field
 from coursekit.publishing.layout import SourceError, Target
 from coursekit.textfiles import display_name, read_text
 
-_BEGIN, _END = "### BEGIN HIDDEN TESTS", "### END HIDDEN TESTS"
 # Loose on purpose: a misspelt marker must be an error, or it would hand out the tests.
 _LIKE_A_MARKER = re.compile(r"#\s*(BEGIN|END|START)[\s_-]*HID", re.IGNORECASE)
-_REGION = re.compile(rf"^[ \t]*{_BEGIN}\n.*?^[ \t]*{_END}$\n?", re.MULTILINE | re.DOTALL)
 
 
 def with_own_exercises(master: Notebook, path: str) -> tuple[Notebook, list[Cell]]:
@@ -23,6 +24,7 @@ def with_own_exercises(master: Notebook, path: str) -> tuple[Notebook, list[Cell
     try:
         blocks = source.parse(text.encode())
         _check_markers(text, blocks)
+        _check_asserts(blocks)
         stubbed, solved = _cells(blocks, is_solved=False), _cells(blocks, is_solved=True)
     except SourceError as error:
         raise error.located(PurePosixPath(display_name(path))) from None
@@ -40,7 +42,7 @@ def with_own_exercises(master: Notebook, path: str) -> tuple[Notebook, list[Cell
 
 
 def without_hidden_tests(code: str) -> str:
-    return _REGION.sub("", code).strip() or "# This exercise is tested when it is graded."
+    return HIDDEN_TESTS.sub("", code).strip() or "# This exercise is tested when it is graded."
 
 
 def _cells(blocks: list[source.Block], *, is_solved: bool) -> list[Cell]:
@@ -62,9 +64,23 @@ def _check_markers(text: str, blocks: list[source.Block]) -> None:
     sound = set()
     for block in blocks:
         if isinstance(block, source.Code) and "check" in block.options:
-            for region in _REGION.finditer(block.code):
+            for region in HIDDEN_TESTS.finditer(block.code):
                 first = block.first_line + block.code.count("\n", 0, region.start())
                 sound |= {first, first + region[0].rstrip().count("\n")}
     for number, line in enumerate(text.split("\n"), 1):
         if _LIKE_A_MARKER.search(line) and number not in sound:
-            raise SourceError(number, f"hidden tests lie between {_BEGIN} and {_END}, in a cell with :check:.")
+            place = f"between {BEGIN_HIDDEN} and {END_HIDDEN}, in a cell with :check:"
+            raise SourceError(number, f"hidden tests lie {place}.")
+
+
+def _check_asserts(blocks: list[source.Block]) -> None:
+    """A function that runs on ranks shares a process with the answer, which could read its asserts or skip them."""
+    for block in (each for each in blocks if isinstance(each, source.Code) and "check" in each.options):
+        on_ranks = re.findall(r"\brun\(\s*(\w+)", block.code)
+        with suppress(SyntaxError):  # which the trial of the exercise reports
+            for node in ast.walk(ast.parse(block.code)):
+                if isinstance(node, ast.FunctionDef) and node.name in on_ranks:
+                    for inner in filter(lambda each: isinstance(each, ast.Assert), ast.walk(node)):
+                        cause = f"{node.name} runs on the ranks, where a student's code could read or skip this assert."
+                        advice = "Return the values, and assert on what runtime.run gives back."
+                        raise SourceError(block.first_line + inner.lineno - 1, f"{cause} {advice}")

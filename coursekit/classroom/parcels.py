@@ -47,6 +47,11 @@ class Parcel:
         self.listed: list[Any] = []
         self._places: dict[int, int] = {}
 
+    def keep_first(self, count: int) -> None:
+        for value in self.listed[count:]:
+            self._places.pop(id(value), None)
+        del self.listed[count:]
+
     def pack(self, value: Any) -> Any:
         if type(value) in _SCALARS:
             return value

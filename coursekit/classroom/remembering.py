@@ -42,4 +42,5 @@ def _deserves_another_try(kept: dict[str, Any], limits: Limits) -> bool:
 @cache
 def _checks() -> str:
     """A new release's checks may judge differently."""
-    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(PACKAGE.glob("exercises/**/*.py"))))).hexdigest()
+    files = [*PACKAGE.rglob("*.py"), *PACKAGE.rglob("*.toml"), *PACKAGE.rglob("*.json")]  # they use the models too
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sorted(files)))).hexdigest()

@@ -12,7 +12,8 @@ from IPython.core.inputtransformer2 import TransformerManager
 MOST_CELL_CHARACTERS = 100_000
 
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
-_TRANSPARENT_MAGIC = re.compile(r"\A\s*%%(time|capture|prun)\b.*")
+# These run their code as if they were not there, so the names that it makes must be seen.
+_TRANSPARENT_MAGIC = re.compile(r"\A\s*%%(time|capture|prun)\b.*|(^ *|(?<==) *)%time +(?=\S)", re.MULTILINE)
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,6 +24,10 @@ class Statement:
     needs: frozenset[str]
     is_import: bool
     is_definition: bool
+
+    @property
+    def is_action(self) -> bool:
+        return not (self.is_import or self.is_definition)
 
 
 def statements(source: str) -> list[Statement]:
@@ -43,7 +48,7 @@ def _parsed(source: str) -> ast.Module:
     try:
         return ast.parse(source)
     except SyntaxError:
-        return ast.parse(TransformerManager().transform_cell(_TRANSPARENT_MAGIC.sub("", source)))
+        return ast.parse(TransformerManager().transform_cell(_TRANSPARENT_MAGIC.sub(r"\2", source)))
 
 
 def _one_import_each(node: ast.stmt) -> list[ast.stmt]:
@@ -63,6 +68,8 @@ def _statement(node: ast.stmt) -> Statement:
     symbols = [symbol for symbol in table.get_symbols() if symbol.get_name() not in passing]
     binds = {symbol.get_name() for symbol in symbols if symbol.is_assigned() or symbol.is_imported()}
     needs = {symbol.get_name() for symbol in symbols if symbol.is_referenced()} | set(_globals_within(table))
+    if "get_ipython" in needs:  # a magic's code is only a string
+        needs |= set(re.findall(r"\w+", code)) - binds
     if isinstance(node, ast.AugAssign):
         needs |= binds
     elif not isinstance(node, ast.Assign):

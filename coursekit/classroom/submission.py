@@ -8,6 +8,7 @@ from typing import Any
 
 from coursekit.classroom.assignment import Cell
 from coursekit.errors import InputError
+from coursekit.exercises.verdicts import printed_verdicts
 from coursekit.publishing.cells import plain_id
 from coursekit.textfiles import decoded, tidy
 
@@ -66,7 +67,20 @@ def _cell(cell: Any, number: int) -> Cell:
         "is_as_published": cell.get("id") == plain_id(text),
         "metadata": {"nbgrader": {"grade_id": name}},
         "execution_count": count if isinstance(count, int) else None,
+        "verdicts": _verdicts(cell, name, text),
     }
+
+
+def _verdicts(cell: dict[str, Any], name: str, source: str) -> dict[str, bool]:
+    """Whether each exercise passed, by the cell's saved output. Anyone can edit that, so it earns nothing."""
+    outputs = cell["outputs"] if isinstance(cell.get("outputs"), list) else []
+    texts = [text for each in outputs if isinstance(text := _within(each, "text"), str | list)]
+    printed = printed_verdicts("\n".join("".join(map(str, text)) for text in texts))
+    # An instructor's own check prints no verdict, and passes unless it raises.
+    if name.startswith("check-") and cell.get("execution_count") and re.search(r"^ *assert\b", source, re.MULTILINE):
+        has_raised = any(_within(each, "output_type") == "error" for each in outputs)
+        return {name.removeprefix("check-").replace("_", "."): not has_raised} | printed
+    return printed
 
 
 def _within(value: Any, *keys: str) -> Any:

@@ -26,7 +26,9 @@ _TICK = 0.1
 _START_SECONDS = 300
 _JUDGE, _WORKER = "judge", "worker"
 # The collector would scan torch's objects many times over while they are imported.
-_BOOT = "import gc; gc.disable(); from coursekit.classroom.{module} import main; gc.freeze(); gc.enable(); main{arguments}"
+_BOOT = (
+    "import gc; gc.disable(); from coursekit.classroom.{module} import main; gc.freeze(); gc.enable(); main{arguments}"
+)
 
 
 @dataclass(frozen=True)
@@ -147,8 +149,8 @@ class Supervisor:
         except _Ended as ending:
             self._end(_WORKER, _JUDGE)
             return Outcome(mistake=ending.args[0], feedback=ending.args[1])
-        if outcome.mistake in ("error", "crash", "changes-the-checks", MACHINE_FAILED):
-            self._end(_WORKER)  # it may have left threads, memory or patches that would harm the next exercise
+        if outcome.mistake in ("crash", "changes-the-checks", MACHINE_FAILED):
+            self._end(_WORKER)  # it is out of step, or holds patches that would harm the next exercise
         return outcome
 
     def _start(self) -> tuple[_Child, _Child]:

@@ -1,5 +1,6 @@
 """The process in which a student's code runs, as it would in a notebook. It does what the judge asks, and no more."""
 
+import gc
 import io
 import linecache
 import os
@@ -34,6 +35,7 @@ class _Kernel:
         vars(lab)["check"] = lambda *_, **__: None  # a copied check would only use up the student's time
         names = self.link.names = _namespace(answer)
         names["lab"] = lab
+        gc.collect()  # what the last answer hoarded must not count against this one
         errors = run_each(answer, names)
         return {name: names[name] for name in wanted if name in names}, errors
 

@@ -9,3 +9,8 @@ ELEMENT_BYTES = 4
 def whole_numbers(seed: int, rank: int, *shape: int) -> NDArray[np.float32]:
     """One rank's values. Whole numbers add up exactly in any order, so results can be compared with ==."""
     return np.random.default_rng([seed, rank]).integers(1, 1000, shape).astype(np.float32)
+
+
+def of_each_rank(seed: int, ranks: int, *shape: int) -> NDArray[np.float32]:
+    """A row for each rank. A check draws these again for itself, and takes no rank's word for what it was given."""
+    return np.array([whole_numbers(seed, rank, *shape) for rank in range(ranks)])

@@ -1,5 +1,6 @@
 """What a check concludes."""
 
+import re
 from dataclasses import dataclass
 from textwrap import fill, indent
 from typing import Literal
@@ -30,6 +31,14 @@ class Verdict:
         return "\n".join(
             [_HEADLINES[self.status].format(f"Exercise {self.exercise}"), *(indent(x, "  ") for x in lines)]
         )
+
+
+def printed_verdicts(text: str) -> dict[str, bool]:
+    """Whether each exercise passed, by the last verdict on it in `text`."""
+    statuses = {headline.format(""): status for status, headline in _HEADLINES.items()}
+    lines = re.findall(r"^(. )Exercise (\S+)( .*)$", text, re.MULTILINE)
+    found = ((exercise, statuses.get(mark + rest, "unchecked")) for mark, exercise, rest in lines)
+    return {exercise: status == "passed" for exercise, status in found if status != "unchecked"}
 
 
 class CheckFailed(AssertionError):

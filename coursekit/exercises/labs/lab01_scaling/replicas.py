@@ -19,8 +19,10 @@ _INPUTS = 5
 
 def _model(seed: int, hidden: int) -> nn.Module:
     """A small network in double precision, so that right answers agree to many digits in any order of adding."""
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(_INPUTS, hidden), nn.Tanh(), nn.Linear(hidden, 1)).double().to(runtime.device())
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = nn.Sequential(nn.Linear(_INPUTS, hidden), nn.Tanh(), nn.Linear(hidden, 1))
+    return model.double().to(runtime.device())
 
 
 def _flat(tensors: list[torch.Tensor]) -> Floats:
@@ -43,17 +45,18 @@ def _same(first: Floats, second: Floats) -> bool:
     return bool(np.allclose(first, second, rtol=1e-5, atol=1e-6))
 
 
-def _start_together(rank: int, answer: Answer, seed: int, hidden: int) -> tuple[Floats, Floats]:
+def _start_together(rank: int, answer: Answer, seed: int, hidden: int) -> Floats:
     model = _model(seed + rank, hidden)
-    before = _weights(model)
     with watch():
         call(answer, model)
-    return before, _weights(model)
+    return _weights(model)
 
 
 def _check_same_start(answer: Answer, generator: Random) -> None:
-    for outcomes in rank_runs(_start_together, answer, generator.randrange(2**31), generator.randrange(3, 9)):
-        _judge_start(*np.array(list(outcomes)).swapaxes(0, 1))
+    seed, hidden = generator.randrange(2**31), generator.randrange(3, 9)
+    for outcomes in rank_runs(_start_together, answer, seed, hidden):
+        before = np.array([_weights(_model(seed + rank, hidden)) for rank in range(len(outcomes))])
+        _judge_start(before, np.array(list(outcomes)))
 
 
 def _judge_start(before: Floats, after: Floats) -> None:
@@ -74,25 +77,32 @@ def _judge_start(before: Floats, after: Floats) -> None:
     raise Mistake("wrong-value", "Every rank should end with the weights that rank 0 had at the start.")
 
 
-def _backward(rank: int, answer: Answer, seed: int, hidden: int, uneven: bool) -> tuple[int, Floats, Floats]:
-    model = _model(seed, hidden)
+def _after_backward(rank: int, seed: int, hidden: int, uneven: bool) -> tuple[nn.Module, int]:
+    """A rank's model, with the gradients of its own samples, and how many those are."""
+    model, generator = _model(seed, hidden), torch.Generator().manual_seed(seed + 1 + rank)
     samples = 2 + (3 * rank + seed) % 11 if uneven else 4
-    torch.manual_seed(seed + 1 + rank)
-    batch = torch.randn(samples, _INPUTS + 1, dtype=torch.float64).to(runtime.device())
+    batch = torch.randn(samples, _INPUTS + 1, dtype=torch.float64, generator=generator).to(runtime.device())
     nn.functional.mse_loss(model(batch[:, :-1]), batch[:, -1:]).backward()
-    weights, local = _weights(model), _gradients(model)
+    return model, samples
+
+
+def _average(rank: int, answer: Answer, seed: int, hidden: int, uneven: bool) -> Floats:
+    model, samples = _after_backward(rank, seed, hidden, uneven)
+    weights = _weights(model)
     with watch() as seen:
         call(answer, *((model, samples) if uneven else (model,)))
     sent = {made.tensor.data_ptr() for made in seen.calls if made.name == "allreduce"}
     if not _same(_weights(model), weights) or sent & {parameter.data_ptr() for parameter in model.parameters()}:
         raise Mistake("weights-changed", "You combined the weights. It is each parameter's .grad that differs.")
-    return samples, local, _gradients(model)
+    return _gradients(model)
 
 
 def _check_gradients(answer: Answer, generator: Random, *, uneven: bool) -> None:
-    for outcomes in rank_runs(_backward, answer, generator.randrange(2**31), generator.randrange(3, 9), uneven):
-        samples, local, got = (np.array(column) for column in zip(*outcomes, strict=True))
-        _judge_gradients(samples, local, got, uneven=uneven)
+    case = generator.randrange(2**31), generator.randrange(3, 9), uneven
+    for outcomes in rank_runs(_average, answer, *case):
+        models, samples = zip(*(_after_backward(rank, *case) for rank in range(len(outcomes))), strict=True)
+        local = np.array([_gradients(model) for model in models])
+        _judge_gradients(np.array(samples), local, np.array(list(outcomes)), uneven=uneven)
 
 
 def _judge_gradients(samples: Floats, local: Floats, got: Floats, *, uneven: bool) -> None:

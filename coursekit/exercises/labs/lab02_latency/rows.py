@@ -19,22 +19,26 @@ from coursekit.runtime.selection import MOST_RANKS
 from coursekit.units import GB
 
 
-def _agree(rank: int, answer: Answer, seed: int) -> list[tuple[float, float]]:
-    generator, ranks = Random(seed), dist.get_world_size()
+def _times(seed: int, ranks: int) -> Floats:
+    """A row for each rank, and a column for each call. Every rank is the slowest in one."""
+    return np.random.default_rng(seed).uniform(1e-4, 2e-4, (ranks, ranks)) + 3e-4 * np.eye(ranks)
+
+
+def _agree(rank: int, answer: Answer, seed: int) -> list[float]:
     outcomes = []
-    for straggler in range(ranks):
-        times = [generator.uniform(1e-4, 2e-4) + 3e-4 * (peer == straggler) for peer in range(ranks)]
+    for seconds in _times(seed, dist.get_world_size())[rank].tolist():
         with watch():
-            agreed = call(answer, times[rank])
+            agreed = call(answer, seconds)
         if isinstance(agreed, torch.Tensor):
             raise Mistake("wrong-type", "You returned a tensor. Return a Python float, which .item() gives.")
-        outcomes.append((times[rank], number(agreed, "the slowest rank's seconds")))
+        outcomes.append(number(agreed, "the slowest rank's seconds"))
     return outcomes
 
 
 def _check_slowest(answer: Answer, generator: Random) -> None:
-    for outcomes in rank_runs(_agree, answer, generator.randrange(2**31)):
-        _judge_slowest(*np.array(list(outcomes)).transpose(2, 0, 1))
+    seed = generator.randrange(2**31)
+    for outcomes in rank_runs(_agree, answer, seed):
+        _judge_slowest(_times(seed, len(outcomes)), np.array(list(outcomes)))
 
 
 def _judge_slowest(own: Floats, got: Floats) -> None:

@@ -11,7 +11,7 @@ import torch
 from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
+from coursekit.exercises.inputs import ELEMENT_BYTES, of_each_rank, whole_numbers
 from coursekit.exercises.outputs import values_of
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -21,7 +21,7 @@ from coursekit.quantities import Floats
 Expectation: TypeAlias = Callable[[Floats], tuple[Floats, Iterable[tuple[str, Floats, str]]]]
 
 
-def _apply(rank: int, answer: Answer, seed: int, shard: int, whole: bool, spare: int) -> tuple[Floats, Floats]:
+def _apply(rank: int, answer: Answer, seed: int, shard: int, whole: bool, spare: int) -> Floats:
     length = shard * (torch.distributed.get_world_size() if whole else 1) + spare
     values = whole_numbers(seed, rank, length)
     tensor = torch.tensor(values, device=runtime.device())
@@ -34,12 +34,11 @@ def _apply(rank: int, answer: Answer, seed: int, shard: int, whole: bool, spare:
             "Your function changed the tensor that it was given. Chunks of a tensor are views of it, so `+=` on one, "
             "or receiving into it, writes to the original. Use `a + b`, or clone first.",
         )
-    return values.astype(float), returned
+    return returned
 
 
-def _judge_values(outcomes: Iterable[tuple[Floats, Floats]], expect: Expectation) -> None:
-    inputs, outputs = zip(*outcomes, strict=True)
-    right, known = expect(np.array(inputs))
+def _judge_values(inputs: Floats, outputs: list[Floats], expect: Expectation) -> None:
+    right, known = expect(inputs)
     if odd := [output.shape for output in outputs if output.shape != right[0].shape]:
         raise Mistake(
             "wrong-shape",
@@ -89,11 +88,12 @@ def _check(
     """`whole` inputs are a shard for every rank, plus each of `spares` elements in turn."""
     padding = int(any(spares))  # an answer may pad every chunk, even where the length would have divided
     for spare in spares:
-        shard = generator.randrange(5, 40)
-        for outcomes in rank_runs(_apply, answer, generator.randrange(2**31), shard, whole, spare, sends_only=True):
-            _judge_values(outcomes, expect)
+        shard, seed = generator.randrange(5, 40), generator.randrange(2**31)
+        for outcomes in rank_runs(_apply, answer, seed, shard, whole, spare, sends_only=True):
+            ranks = len(outcomes)
+            inputs = of_each_rank(seed, ranks, shard * (ranks if whole else 1) + spare)
+            _judge_values(inputs.astype(float), list(outcomes), expect)
             if outcomes.timeline:
-                ranks = len(outcomes)
                 _judge_traffic(outcomes.timeline, ranks, rounds(ranks) * (shard + padding) * ELEMENT_BYTES)
 
 

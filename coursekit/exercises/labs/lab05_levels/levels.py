@@ -12,7 +12,7 @@ from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.grids import COLUMNS, ROWS, emulated_grid, grid_of, grid_runs, grid_with, own_groups
-from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
+from coursekit.exercises.inputs import ELEMENT_BYTES, of_each_rank, whole_numbers
 from coursekit.exercises.outputs import name_the_mistake, values_of, wrong_type
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch, watch_groups
@@ -50,19 +50,19 @@ def _check_groups(answer: Answer, generator: Random) -> None:
                 )
 
 
-def _reduce(rank: int, answer: Answer, seed: int, shard: int) -> tuple[Any, Any]:
+def _reduce(rank: int, answer: Answer, seed: int, shard: int) -> Any:
     grid = grid_of(dist.get_world_size())
     node, rail = own_groups()
-    values = whole_numbers(seed, rank, shard * grid.shape[1])
-    tensor = torch.tensor(values, device=runtime.device())
+    tensor = torch.tensor(whole_numbers(seed, rank, shard * grid.shape[1]), device=runtime.device())
     with watch():
         call(answer, tensor, node, rail)
-    return values, values_of(tensor)
+    return values_of(tensor)
 
 
-def _judge_sums(outcomes: runtime.Results[Any]) -> None:
-    inputs, got = (np.array(each) for each in zip(*outcomes, strict=True))
-    total, grid = inputs.sum(axis=0), grid_of(len(inputs))
+def _judge_sums(outcomes: runtime.Results[Any], seed: int, shard: int) -> None:
+    got, grid = np.array(list(outcomes)), grid_of(len(outcomes))
+    inputs = of_each_rank(seed, grid.size, shard * grid.shape[1])
+    total = inputs.sum(axis=0)
     if (got == total).all():
         return
     in_node = np.repeat(inputs[grid].sum(axis=1), grid.shape[1], axis=0)
@@ -77,9 +77,9 @@ def _judge_sums(outcomes: runtime.Results[Any]) -> None:
 
 
 def _check_sum(answer: Answer, generator: Random, *, leaders: bool) -> None:
-    shard = generator.randrange(3, 20) * ROWS
-    for outcomes in rank_runs(_reduce, answer, generator.randrange(2**31), shard, emulate=emulated_grid()):
-        _judge_sums(outcomes)
+    shard, seed = generator.randrange(3, 20) * ROWS, generator.randrange(2**31)
+    for outcomes in rank_runs(_reduce, answer, seed, shard, emulate=emulated_grid()):
+        _judge_sums(outcomes, seed, shard)
         if not outcomes.timeline:
             continue
         crossed = np.zeros(len(outcomes), int)

@@ -14,7 +14,7 @@ from coursekit import runtime
 from coursekit.exercises.calling import call, quick_node, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.grids import changes_both_axes, grid_runs, grid_with
-from coursekit.exercises.inputs import whole_numbers
+from coursekit.exercises.inputs import of_each_rank, whole_numbers
 from coursekit.exercises.outputs import close, name_the_mistake, number, values_of
 from coursekit.exercises.timers import Timed, run_timed
 from coursekit.exercises.verdicts import Mistake
@@ -22,6 +22,7 @@ from coursekit.exercises.watching import watch
 from coursekit.runtime.selection import MOST_RANKS
 
 _SECONDS = 0.25  # what the check's timer always answers
+_LENGTH = 50
 
 
 def _side(order: list[int], ranks: int) -> list[int]:
@@ -91,17 +92,17 @@ def _judge_pairs(transfers: list[Any], side: list[int], size: int) -> None:
         raise Mistake("took-turns", "The two directions took turns. Put a rank's send and receive in one batch.")
 
 
-def _hop(rank: int, answer: Answer, seed: int, nodes: int) -> tuple[Any, Any]:
-    values = whole_numbers(seed, rank, 50)
-    tensor = torch.tensor(values, device=runtime.device())
+def _hop(rank: int, answer: Answer, seed: int, nodes: int) -> Any:
+    tensor = torch.tensor(whole_numbers(seed, rank, _LENGTH), device=runtime.device())
     with watch():
         result = call(answer, tensor, grid_with(nodes, dist.get_world_size()).shape[1])
-    return values, values_of(result, shape=values.shape)
+    return values_of(result, shape=[_LENGTH])
 
 
 def _check_hop(answer: Answer, generator: Random) -> None:
-    for grid, outcomes in grid_runs(_hop, answer, generator.randrange(2**31)):
-        sent, got = (np.array(each)[grid] for each in zip(*outcomes, strict=True))
+    seed = generator.randrange(2**31)
+    for grid, outcomes in grid_runs(_hop, answer, seed):
+        sent, got = of_each_rank(seed, grid.size, _LENGTH)[grid], np.array(list(outcomes))[grid]
         if not np.array_equal(got, np.roll(sent, (1, 1), (0, 1))):
             known = [
                 ("one-step-only", np.roll(sent, 1, 0), "The tensors changed node, but not rail."),

@@ -12,7 +12,7 @@ from coursekit import runtime
 from coursekit.exercises.calling import call, quick_node, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.grids import changes_both_axes, emulated_grid, grid_of, own_groups
-from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
+from coursekit.exercises.inputs import ELEMENT_BYTES, of_each_rank, whole_numbers
 from coursekit.exercises.outputs import name_the_mistake, values_of
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -20,13 +20,12 @@ from coursekit.exercises.watching import watch
 _LINE = 4  # ranks
 
 
-def _gather(rank: int, answer: Answer, seed: int, length: int, on_grid: bool) -> tuple[Any, Any]:
+def _gather(rank: int, answer: Answer, seed: int, length: int, on_grid: bool) -> Any:
     groups = own_groups() if on_grid else ()
-    values = whole_numbers(seed, rank, length)
-    shard = torch.tensor(values, device=runtime.device())
+    shard = torch.tensor(whole_numbers(seed, rank, length), device=runtime.device())
     with watch():
         result = call(answer, shard, *groups)
-    return values, values_of(result, shape=[length * dist.get_world_size()])
+    return values_of(result, shape=[length * dist.get_world_size()])
 
 
 def _right_gathers(answer: Answer, generator: Random, length: int, on_grid: bool) -> Iterator[list[Any]]:
@@ -34,7 +33,7 @@ def _right_gathers(answer: Answer, generator: Random, length: int, on_grid: bool
     emulate = emulated_grid() if on_grid else quick_node(_LINE)
     seed = generator.randrange(2**31)
     for outcomes in rank_runs(_gather, answer, seed, length, on_grid, emulate=emulate, sends_only=not on_grid):
-        shards, got = (np.array(each) for each in zip(*outcomes, strict=True))
+        shards, got = of_each_rank(seed, len(outcomes), length), np.array(list(outcomes))
         if not (got == shards.ravel()).all():
             by_columns = shards[grid_of(len(shards)).T].ravel()
             advice = "The shards came out column by column. Gather along the row first, or transpose the result."

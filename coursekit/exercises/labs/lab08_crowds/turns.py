@@ -11,7 +11,7 @@ import torch.distributed as dist
 from coursekit import fabric, runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
+from coursekit.exercises.inputs import ELEMENT_BYTES, of_each_rank, whole_numbers
 from coursekit.exercises.outputs import values_of
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -53,7 +53,7 @@ def _check_staggered(answer: Answer, generator: Random) -> None:
     seed = generator.randrange(2**31)
     for outcomes in rank_runs(_exchange, answer, seed, emulate=_switch(), sends_only=True):
         ranks = len(outcomes)
-        right = np.array([whole_numbers(seed, rank, ranks, _LENGTH) for rank in range(ranks)]).swapaxes(0, 1)
+        right = of_each_rank(seed, ranks, ranks, _LENGTH).swapaxes(0, 1)
         if wrong := np.argwhere((np.array(list(outcomes)) != right).any(axis=2)).tolist():
             if all(rank == source for rank, source in wrong):
                 raise Mistake("own-piece-lost", "The piece that a rank has for itself is sent nowhere. Copy it over.")
@@ -92,7 +92,7 @@ def _gathers(answer: Answer, seed: int) -> Iterator[tuple[int, runtime.Results[A
 def _check_admission(answer: Answer, generator: Random) -> None:
     seed = generator.randrange(2**31)
     for window, outcomes in _gathers(answer, seed):
-        if not np.array_equal(outcomes[0], [whole_numbers(seed, rank, _LENGTH) for rank in range(len(outcomes))]):
+        if not np.array_equal(outcomes[0], of_each_rank(seed, len(outcomes), _LENGTH)):
             raise Mistake(
                 "wrong-value",
                 f"With a window of {window}, row i of rank 0's result should be rank i's piece, for rank 0 too.",

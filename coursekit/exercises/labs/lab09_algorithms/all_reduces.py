@@ -12,7 +12,7 @@ import torch
 from coursekit import collectives, fabric, runtime
 from coursekit.exercises.calling import call, quick_node, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.inputs import ELEMENT_BYTES, whole_numbers
+from coursekit.exercises.inputs import ELEMENT_BYTES, of_each_rank, whole_numbers
 from coursekit.exercises.outputs import values_of
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
@@ -20,6 +20,7 @@ from coursekit.quantities import Floats
 from coursekit.runtime.selection import MOST_RANKS
 
 _RANKS = 8  # on four or fewer, n / 2 steps pass for log n
+_Run = tuple[Floats, runtime.Results[Any]]  # the inputs of the ranks that take part, and what came of them
 
 
 class Budget(NamedTuple):
@@ -35,7 +36,7 @@ def _power_of_two(ranks: int) -> int:
     return 1 << (ranks.bit_length() - 1)
 
 
-def _apply(rank: int, answer: Answer, seed: int, shard: int, most: int | None) -> tuple[Floats, Floats] | None:
+def _apply(rank: int, answer: Answer, seed: int, shard: int, most: int | None) -> Floats | None:
     """With `most`, the answer takes n, which is no larger than that, and only n ranks call it."""
     ranks = torch.distributed.get_world_size()
     n = _power_of_two(min(ranks, most or ranks))
@@ -48,7 +49,7 @@ def _apply(rank: int, answer: Answer, seed: int, shard: int, most: int | None) -
     returned = values_of(result, values.shape)
     if not np.array_equal(values_of(tensor), values):
         raise Mistake("input-changed", "Your function changed its input. Use `a + b`, not `+=`, or clone first.")
-    return values.astype(float), returned
+    return returned
 
 
 def _judge_values(inputs: Floats, got: Floats) -> None:
@@ -95,7 +96,8 @@ def _judge_traffic(timeline: runtime.Timeline, ranks: int, size: int, budget: Bu
         raise Mistake("too-many-steps", f"The values are right, but {took}. {budget.on_steps}")
 
 
-def _judge(outcomes: runtime.Results[Any], budget: Callable[[int], Budget]) -> None:
+def _judge(run: _Run, budget: Callable[[int], Budget]) -> None:
+    inputs, outcomes = run
     # Before the values, as for torch's other collectives. Its messages would also be miscounted as the answer's steps.
     if outcomes.timeline and any(each.operation == "barrier" for each in outcomes.timeline.transfers):
         raise Mistake(
@@ -103,15 +105,16 @@ def _judge(outcomes: runtime.Results[Any], budget: Callable[[int], Budget]) -> N
             "A barrier is an all-reduce of its own, with all of its steps. Take it out: a receive already waits for "
             "its sender.",
         )
-    inputs, got = map(np.array, zip(*filter(None, outcomes), strict=True))
-    _judge_values(inputs, got)
+    _judge_values(inputs, np.array(outcomes[: len(inputs)]))
     if outcomes.timeline:
         _judge_traffic(outcomes.timeline, len(inputs), inputs.shape[1] * ELEMENT_BYTES, budget(len(inputs)))
 
 
-def _runs(answer: Answer, generator: Random, ranks: int, most: int | None = None) -> Iterator[runtime.Results[Any]]:
+def _runs(answer: Answer, generator: Random, ranks: int, most: int | None = None) -> Iterator[_Run]:
     seed, shard = generator.randrange(2**31), generator.randrange(5, 40)
-    return rank_runs(_apply, answer, seed, shard, most, emulate=quick_node(ranks), sends_only=True)
+    for outcomes in rank_runs(_apply, answer, seed, shard, most, emulate=quick_node(ranks), sends_only=True):
+        n = _power_of_two(min(len(outcomes), most or len(outcomes)))
+        yield of_each_rank(seed, n if most else len(outcomes), shard * n).astype(float), outcomes
 
 
 def _check_first_n(answer: Answer, generator: Random, *, budget: Callable[[int], Budget]) -> None:
@@ -126,15 +129,15 @@ def _check_first_n(answer: Answer, generator: Random, *, budget: Callable[[int],
                 f"That works when all {_RANKS} ranks call it, but not when n is {n}, and only ranks 0 to {n - 1} do. "
                 "Work out the steps from n, and not from the world size.",
             ) from None
-    for outcomes in everyone:  # this machine's own ranks
-        _judge(outcomes, budget)
+    for run in everyone:  # this machine's own ranks
+        _judge(run, budget)
 
 
 def _check_any(answer: Answer, generator: Random, *, budget: Callable[[int], Budget]) -> None:
     """A power of two, and then the most spare ranks that there can be below it."""
     _judge(next(_runs(answer, generator, _RANKS)), budget)
-    for outcomes in _runs(answer, generator, _RANKS - 1):
-        _judge(outcomes, budget)
+    for run in _runs(answer, generator, _RANKS - 1):
+        _judge(run, budget)
 
 
 def _doubling(ranks: int) -> Budget:

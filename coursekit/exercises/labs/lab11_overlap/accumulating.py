@@ -1,10 +1,13 @@
 """Exercise 11.6: several micro-batches under real DDP, and one all-reduce."""
 
+from collections.abc import Iterator
 from random import Random
 
 import torch.distributed as dist
+from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from coursekit import runtime
 from coursekit.collectives import bus_factor
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
@@ -19,18 +22,29 @@ from coursekit.exercises.labs.lab11_overlap.gradients import (
 from coursekit.exercises.verdicts import Mistake
 
 
-def _accumulated(rank: int, answer: Answer, seed: int, count: int) -> int:
-    """The size of the gradients in bytes, if they are right."""
-    model, data = DistributedDataParallel(network(seed), init_sync=False), batches(seed, count)
-    call(answer, model, list(data[rank]), loss_of)
-    found, mean = flat_gradients(model), gradients_alone(seed, data)
+def _accumulated(rank: int, answer: Answer, seed: int, count: int) -> Tensor:
+    model = DistributedDataParallel(network(seed), init_sync=False)
+    call(answer, model, list(batches(seed, dist.get_world_size(), count)[rank]), loss_of)
+    return flat_gradients(model)
+
+
+def _runs(answer: Answer, seed: int, count: int) -> Iterator[runtime.Results[Tensor]]:
+    """Each run, once its gradients have been found right."""
+    for results in rank_runs(_accumulated, answer, seed, count):
+        for rank, found in enumerate(results):
+            _judge_values(found, seed, batches(seed, len(results), count), rank)
+        yield results
+
+
+def _judge_values(found: Tensor, seed: int, data: Tensor, rank: int) -> None:
+    (ranks, count), mean = data.shape[:2], gradients_alone(seed, data)
     if same(found, mean):
-        return found.nbytes
+        return
     if same(found, mean * count):
         raise Mistake("sum-for-mean", "Gradients add up. Divide each loss by the number of micro-batches.")
     if same(found, gradients_alone(seed, data[rank])):
         raise Mistake("never-synced", "These are one rank's gradients. Run the last micro-batch outside no_sync().")
-    if same(found * dist.get_world_size(), mean):
+    if same(found * ranks, mean):
         raise Mistake("divided-twice", "DDP has already divided by the number of ranks.")
     raise Mistake(
         "wrong-gradient",
@@ -42,11 +56,11 @@ def _accumulated(rank: int, answer: Answer, seed: int, count: int) -> int:
 def _check(answer: Answer, generator: Random) -> None:
     seed = generator.randrange(2**30)
     # No fixed divisor suits both counts, and neither is the number of emulated ranks.
-    several, alone = (rank_runs(_accumulated, answer, seed, count) for count in (generator.randrange(4, 7), 1))
+    several, alone = (_runs(answer, seed, count) for count in (generator.randrange(4, 7), 1))
     results = next(several)
     assert results.timeline is not None
     sent = sum(each.size for each in results.timeline.transfers if each.operation == "all_reduce")
-    times = round(sent / (len(results) * bus_factor("all_reduce", len(results)) * results[0]))
+    times = round(sent / (len(results) * bus_factor("all_reduce", len(results)) * results[0].nbytes))
     if times > 1:
         raise Mistake(
             "synced-every-time",

@@ -3,7 +3,6 @@
 from itertools import pairwise
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from coursekit import runtime
@@ -14,14 +13,15 @@ _TOLERANCE = 1e-2  # loose enough for TF32; every mistake is far larger
 
 
 def network(seed: int) -> nn.Sequential:
-    torch.manual_seed(seed)
-    layers = (nn.Sequential(nn.Linear(*pair), nn.Tanh()) for pair in pairwise(_WIDTHS))
-    return nn.Sequential(*layers).to(runtime.device())
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.Tanh()) for pair in pairwise(_WIDTHS)))
+    return model.to(runtime.device())
 
 
-def batches(seed: int, count: int) -> Tensor:
-    """`count` batches for each rank. Every rank draws them all, and so can work out the right answer alone."""
-    shape = (dist.get_world_size(), count, 4, _WIDTHS[0])
+def batches(seed: int, ranks: int, count: int) -> Tensor:
+    """`count` batches for each rank."""
+    shape = (ranks, count, 4, _WIDTHS[0])
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(runtime.device())
 
 

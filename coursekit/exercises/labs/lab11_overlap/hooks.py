@@ -18,10 +18,13 @@ from coursekit.exercises.labs.lab11_overlap.gradients import (
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 
+_ORDERS = [(3, 2, 1, 0), (2, 1, 3, 0)]  # of the buckets, each of which is a layer. The first layer is always the last.
+# The gradients; each collective's bytes; whether each had been waited for near the end; whether hooks remain.
+_Seen = tuple[Tensor, list[int], list[bool], bool]
 
-def _one_pass(rank: int, answer: Answer, seed: int, order: tuple[int, ...]) -> None:
-    """Each layer is a bucket, and `order` lists them. The first layer is always the last."""
-    model, data = network(seed), batches(seed, 1)
+
+def _one_pass(rank: int, answer: Answer, seed: int, order: tuple[int, ...]) -> _Seen:
+    model, data = network(seed), batches(seed, dist.get_world_size(), 1)
     buckets = [list(model[index].parameters())[::-1] for index in order]
     hidden = model[0](data[rank])
     loss = loss_of(model[1:], hidden)
@@ -30,15 +33,20 @@ def _one_pass(rank: int, answer: Answer, seed: int, order: tuple[int, ...]) -> N
         # When this gradient appears, every layer but the first has had its own.
         hidden.register_hook(lambda _: waited_early.extend(each.waited for each in seen.calls))
         call(answer, loss, [list(bucket) for bucket in buckets])
-
-    found = flat_gradients(model)
     sent = [each.tensor.nbytes for each in seen.calls if each.name != "barrier"]
-    _judge_calls(sent, [sum(w.nbytes for w in each) for each in buckets])
-    _judge_values(found, gradients_alone(seed, data[rank]), gradients_alone(seed, data))
-    if len(waited_early) < len(buckets) - 1:
+    has_hooks = any(weight._post_accumulate_grad_hooks for weight in model.parameters())
+    return flat_gradients(model), sent, waited_early, has_hooks
+
+
+def _judge_pass(seen: _Seen, rank: int, ranks: int, seed: int, order: tuple[int, ...]) -> None:
+    found, sent, waited_early, has_hooks = seen
+    model, data = network(seed), batches(seed, ranks, 1)
+    _judge_calls(sent, [sum(weight.nbytes for weight in model[index].parameters()) for index in order])
+    _judge_values(found, gradients_alone(seed, data[rank]), gradients_alone(seed, data), ranks)
+    if len(waited_early) < len(order) - 1:
         raise Mistake(
             "no-overlap",
-            f"With one layer of the backward pass to go, {len(buckets) - 1} buckets were full and {len(waited_early)} "
+            f"With one layer of the backward pass to go, {len(order) - 1} buckets were full and {len(waited_early)} "
             "had been sent. From the hook, send every bucket that is full and whose turn has come.",
         )
     if any(waited_early):
@@ -47,7 +55,7 @@ def _one_pass(rank: int, answer: Answer, seed: int, order: tuple[int, ...]) -> N
             "The backward pass stopped to wait for a collective, so nothing is hidden. Pass async_op=True, keep the "
             "handle, and wait only after backward() has returned.",
         )
-    if any(weight._post_accumulate_grad_hooks for weight in model.parameters()):
+    if has_hooks:
         raise Mistake("hooks-left", "Your hooks would fire again in the next step. Call .remove() on each at the end.")
 
 
@@ -66,25 +74,28 @@ def _judge_calls(sent: list[int], sizes: list[int]) -> None:
         )
 
 
-def _judge_values(found: Tensor, own: Tensor, mean: Tensor) -> None:
+def _judge_values(found: Tensor, own: Tensor, mean: Tensor, ranks: int) -> None:
     if same(found, mean):
         return
-    if same(found, mean * dist.get_world_size()):
+    if same(found, mean * ranks):
         raise Mistake("sum-for-mean", "The gradients are the ranks' sum. Divide by the number of ranks.")
-    if same(found, own) or same(found * dist.get_world_size(), own):
+    if same(found, own) or same(found * ranks, own):
         raise Mistake("not-copied-back", "Each .grad is still this rank's own. torch.cat made a copy: copy it back.")
     raise Mistake(
         "wrong-gradient", "The gradients are not the ranks' mean. Unpack a bucket in the order you packed it."
     )
 
 
-def _passes(rank: int, answer: Answer, seed: int) -> None:
-    _one_pass(rank, answer, seed, (3, 2, 1, 0))
-    _one_pass(rank, answer, seed + 1, (2, 1, 3, 0))
+def _passes(rank: int, answer: Answer, seed: int) -> list[_Seen]:
+    return [_one_pass(rank, answer, seed + turn, order) for turn, order in enumerate(_ORDERS)]
 
 
 def _check(answer: Answer, generator: Random) -> None:
-    list(rank_runs(_passes, answer, generator.randrange(2**30)))
+    seed = generator.randrange(2**30)
+    for outcomes in rank_runs(_passes, answer, seed):
+        for turn, order in enumerate(_ORDERS):
+            for rank, passes in enumerate(outcomes):
+                _judge_pass(passes[turn], rank, len(outcomes), seed + turn, order)
 
 
 BACKWARD = Exercise(

@@ -12,16 +12,23 @@ from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
 from coursekit.exercises.outputs import values_of
 from coursekit.exercises.verdicts import Mistake
-from coursekit.exercises.watching import Call, watch
+from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
 
 _LAYERS = 4
+_DEPTHS = (1, 0, 2, _LAYERS + 1)
+# The layers that were yielded; which gathers had been waited for at each; the names of the calls.
+_Seen = tuple[list[Floats], list[list[bool]], list[str]]
 
 
-def _walk(rank: int, answer: Answer, seed: int, depth: int) -> None:
-    ranks, generator = dist.get_world_size(), torch.Generator().manual_seed(seed)
-    wholes = [torch.randn(ranks * (3 + layer), generator=generator) for layer in range(_LAYERS)]
-    shards = [whole.chunk(ranks)[rank].to(runtime.device(), copy=True) for whole in wholes]
+def _wholes(seed: int, ranks: int) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(seed)
+    return [torch.randn(ranks * (3 + layer), generator=generator) for layer in range(_LAYERS)]
+
+
+def _walk(rank: int, answer: Answer, seed: int, depth: int) -> _Seen:
+    ranks = dist.get_world_size()
+    shards = [whole.chunk(ranks)[rank].to(runtime.device(), copy=True) for whole in _wholes(seed, ranks)]
     got: list[Floats] = []
     states: list[list[bool]] = []
     with watch() as seen:
@@ -33,23 +40,23 @@ def _walk(rank: int, answer: Answer, seed: int, depth: int) -> None:
         while len(got) <= _LAYERS and (whole := call(next, layers, None)) is not None:
             states.append([each.waited for each in seen.calls])
             got.append(values_of(whole).copy())
+    return got, states, [each.name for each in seen.calls]
 
+
+def _judge_walk(seen: _Seen, wholes: list[torch.Tensor], depth: int) -> None:
+    got, states, calls = seen
     if len(got) != _LAYERS:
         raise Mistake(
             "layers-lost", f"With {depth=}, {_LAYERS} shards should yield {_LAYERS} layers, each of them once."
         )
     if not all(np.array_equal(found, whole.numpy()) for found, whole in zip(got, wholes, strict=True)):
         raise Mistake("wrong-values", "Yield the layers in order, each as one flat tensor of the ranks' shards.")
-    _judge_calls(seen.calls)
-    for layer, waited in enumerate(states):
-        _judge_moment(layer, waited, depth)
-
-
-def _judge_calls(calls: list[Call]) -> None:
-    if len(calls) != _LAYERS or not all("gather" in each.name for each in calls):
+    if len(calls) != _LAYERS or not all("gather" in name for name in calls):
         raise Mistake(
             "not-one-per-layer", "Call dist.all_gather_into_tensor once for each layer, and no other collective."
         )
+    for layer in range(_LAYERS):
+        _judge_moment(layer, states[layer], depth)
 
 
 def _judge_moment(layer: int, waited: list[bool], depth: int) -> None:
@@ -67,13 +74,16 @@ def _judge_moment(layer: int, waited: list[bool], depth: int) -> None:
         )
 
 
-def _walks(rank: int, answer: Answer, seed: int) -> None:
-    for depth in (1, 0, 2, _LAYERS + 1):
-        _walk(rank, answer, seed + depth, depth)
+def _walks(rank: int, answer: Answer, seed: int) -> dict[int, _Seen]:
+    return {depth: _walk(rank, answer, seed + depth, depth) for depth in _DEPTHS}
 
 
 def _check(answer: Answer, generator: Random) -> None:
-    list(rank_runs(_walks, answer, generator.randrange(2**30)))
+    seed = generator.randrange(2**30)
+    for outcomes in rank_runs(_walks, answer, seed):
+        for depth in _DEPTHS:
+            for walks in outcomes:
+                _judge_walk(walks[depth], _wholes(seed + depth, len(outcomes)), depth)
 
 
 PREFETCH = Exercise(

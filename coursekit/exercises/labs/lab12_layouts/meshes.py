@@ -31,7 +31,7 @@ def _scrambled(seed: int, ranks: int) -> Grid:
             return [order[start : start + width] for start in range(0, ranks, width)]
 
 
-def _members(rank: int, answer: Answer, seed: int) -> tuple[Grid, Grid]:
+def _members(rank: int, answer: Answer, seed: int) -> Grid:
     grid = _scrambled(seed, dist.get_world_size())
     # Ranks that disagree about which groups exist would hang, so a rehearsal with no real groups comes first.
     _rehearse(answer, grid)
@@ -46,7 +46,7 @@ def _members(rank: int, answer: Answer, seed: int) -> tuple[Grid, Grid]:
         present[rank] = 1
         dist.all_reduce(present, group=group)
         found.append(present.nonzero().flatten().tolist())
-    return grid, found
+    return found
 
 
 def _rehearse(answer: Answer, grid: Grid) -> None:
@@ -72,12 +72,13 @@ def _rehearse(answer: Answer, grid: Grid) -> None:
 
 
 def _check_groups(answer: Answer, generator: Random) -> None:
-    for outcomes in rank_runs(_members, answer, generator.randrange(2**31), emulate=quick_node(6)):
-        grid = outcomes[0][0]
+    seed = generator.randrange(2**31)
+    for outcomes in rank_runs(_members, answer, seed, emulate=quick_node(6)):
+        grid = _scrambled(seed, len(outcomes))
         rows, columns = (
             {rank: sorted(line) for line in lines for rank in line} for lines in (grid, zip(*grid, strict=True))
         )
-        for rank, (_, found) in enumerate(outcomes):
+        for rank, found in enumerate(outcomes):
             if found == [columns[rank], rows[rank]]:
                 raise Mistake("swapped", "Your two groups are the wrong way round. A row is a tensor-parallel group.")
             if found != [rows[rank], columns[rank]]:

@@ -17,6 +17,7 @@ from coursekit.exercises.verdicts import Mistake
 from coursekit.quantities import Floats
 
 _WIDTH = 5
+_Pass = tuple[Floats, Floats, Floats]  # the output, and the gradients of the input and of a weight
 
 
 def _same(first: Floats, second: Floats) -> bool:
@@ -71,44 +72,45 @@ def _judge_shape(name: str, whole: Tensor, part: Tensor | None, tp: int) -> None
         )
 
 
-def _block(seed: int) -> nn.Module:
-    torch.manual_seed(seed)
-    return nn.Sequential(nn.Linear(_WIDTH, 7), nn.Tanh(), nn.Linear(7, _WIDTH)).to(runtime.device())
-
-
-def _through(rank: int, answer: Answer, seed: int) -> None:
-    """Each group has its own input, and each rank its own block. A rank can work out the right answers alone."""
-    ranks = dist.get_world_size()
+def _groups(ranks: int) -> list[list[int]]:
     size = ranks // 2 if ranks % 2 == 0 and ranks > 2 else ranks
-    groups = [dist.new_group(list(range(first, first + size))) for first in range(0, ranks, size)]
-    members = range(rank // size * size, rank // size * size + size)
+    return [list(range(first, first + size)) for first in range(0, ranks, size)]
+
+
+def _forward_and_backward(function: Answer, seed: int, rank: int, members: list[int]) -> _Pass:
+    """Each group has its own input, and each rank its own block."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed + rank)
+        block = nn.Sequential(nn.Linear(_WIDTH, 7), nn.Tanh(), nn.Linear(7, _WIDTH)).to(runtime.device())
     generator = torch.Generator().manual_seed(seed + members[0])
     x, slope = torch.randn(2, 3, _WIDTH, generator=generator).to(runtime.device())
+    given = x.clone().requires_grad_()
+    values = values_of(output := function(block, given * 1), x.shape).copy()
+    if not output.requires_grad:
+        raise Mistake("detached", "The result has lost its history, so no gradient can flow back through it.")
+    (output * slope).sum().backward()
+    weight = next(block.parameters())
+    if given.grad is None or weight.grad is None:
+        raise Mistake("detached", "No gradient reached the input or the weights. Each backward must return one.")
+    return values, values_of(given.grad), values_of(weight.grad)
 
-    def forward_and_backward(block: nn.Module, function: Answer) -> tuple[Floats, Floats, Floats]:
-        given = x.clone().requires_grad_()
-        values = values_of(output := function(block, given * 1), x.shape).copy()
-        if not output.requires_grad:
-            raise Mistake("detached", "The result has lost its history, so no gradient can flow back through it.")
-        (output * slope).sum().backward()
-        weight = next(block.parameters())
-        if given.grad is None or weight.grad is None:
-            raise Mistake("detached", "No gradient reached the input or the weights. Each backward must return one.")
-        return values, values_of(given.grad), values_of(weight.grad)
 
-    alone = {each: forward_and_backward(_block(seed + each), lambda block, x: block(x)) for each in members}
-    over_the_world = torch.tensor(alone[rank][0], device=runtime.device())
-    dist.all_reduce(over_the_world)
-    output, input_gradient, weight_gradient = forward_and_backward(
-        _block(seed + rank), lambda block, x: call(answer, block, x, groups[rank // size])
-    )
-    total_output, total_gradient = (np.sum([each[part] for each in alone.values()], axis=0) for part in (0, 1))
+def _through(rank: int, answer: Answer, seed: int) -> _Pass:
+    made = [(members, dist.new_group(members)) for members in _groups(dist.get_world_size())]
+    members, group = next(each for each in made if rank in each[0])
+    return _forward_and_backward(lambda block, x: call(answer, block, x, group), seed, rank, members)
+
+
+def _judge_sums(got: _Pass, alone: list[_Pass], rank: int, members: list[int]) -> None:
+    """`alone` is what each rank's block gives with no communication."""
+    (output, input_gradient, weight_gradient), size = got, len(members)
+    total_output, total_gradient = (np.sum([alone[each][part] for each in members], axis=0) for part in (0, 1))
     if not _same(output, total_output):
         if _same(output, alone[rank][0]):
             raise Mistake("no-forward-sum", "This is one rank's share of the output. Sum it over the group.")
         if _same(output * size, total_output):
             raise Mistake("averaged", "The shares add up to the output. Do not divide their sum.")
-        if _same(output, values_of(over_the_world)):
+        if _same(output, np.sum([each[0] for each in alone], axis=0)):
             raise Mistake("wrong-group", "The output is the sum over all ranks. Pass group= to every collective.")
         raise Mistake("wrong-value", "The output should be the sum of block(x) over this group, and nothing more.")
     if _same(weight_gradient, size * alone[rank][2]):
@@ -128,7 +130,12 @@ def _through(rank: int, answer: Answer, seed: int) -> None:
 
 
 def _check_sums(answer: Answer, generator: Random) -> None:
-    list(rank_runs(_through, answer, generator.randrange(2**30), emulate=quick_node(4)))
+    seed = generator.randrange(2**30)
+    for outcomes in rank_runs(_through, answer, seed, emulate=quick_node(4)):
+        seats = [(rank, members) for members in _groups(len(outcomes)) for rank in members]
+        alone = [_forward_and_backward(lambda block, x: block(x), seed, *seat) for seat in seats]
+        for got, seat in zip(outcomes, seats, strict=True):
+            _judge_sums(got, alone, *seat)
 
 
 SLICES = Exercise(
