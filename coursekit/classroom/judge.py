@@ -11,13 +11,12 @@ from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from numbers import Real
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
-import numpy as np
-import torch
 
 from coursekit import exercises, runtime
+from coursekit.classroom.lab_notes import lab_notes
 from coursekit.classroom.link import Link, LinkBroken, Remote
 from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, hidden_lines
 from coursekit.classroom.worker import NO_DEADLINE, confined, fall_silent, run_each
@@ -26,6 +25,7 @@ from coursekit.exercises.exercise import Answer
 from coursekit.runtime import running
 
 _CHECK_FILE = "<check>"
+_TAMPERED = Outcome(mistake="changes-the-checks", feedback="Your answer replaces a part of what checks it.")
 
 
 class _NotPassed(Exception):
@@ -37,6 +37,7 @@ class _GradingLab:
 
     def __init__(self, number: int, attempt: Attempt) -> None:
         self._make_own = partial(exercises.lab, number, seed=attempt.seed)
+        self._near_misses = lab_notes(number).credit
         self._own, self._hidden = self._make_own(), exercises.lab(number, seed=attempt.hidden_seed)
 
     def __getattr__(self, name: str) -> Any:
@@ -48,6 +49,9 @@ class _GradingLab:
 
     def check(self, exercise: str, answer: Answer) -> None:
         verdict = self._hidden.judge(exercise, answer)
+        # The course's near misses are all found here, from the values. A rank that names one has been tampered with.
+        if calling.is_from_a_rank(verdict) and verdict.mistake in self._near_misses.get(exercise, ()):
+            raise _NotPassed(_TAMPERED)
         if verdict.status != "passed":
             feedback = verdict.feedback or "It raises NotImplementedError, or calls something that does."
             raise _NotPassed(Outcome(mistake=verdict.mistake or "unsolved", feedback=feedback))
@@ -64,7 +68,7 @@ def judge(number: int, attempt: Attempt, link: Link) -> Outcome:
     errors = [*errors, *run_each(attempt.setting, link.names)]
     outcome = _check(attempt.check, link.names)
     if link.ask("is_as_installed") is not True:
-        return Outcome(mistake="changes-the-checks", feedback="Your answer replaces a part of what checks it.")
+        return _TAMPERED
     if outcome.mistake == "error" and errors:
         return Outcome(mistake="error", feedback="\n".join([outcome.feedback, *errors]))
     return outcome
@@ -73,7 +77,7 @@ def judge(number: int, attempt: Attempt, link: Link) -> Outcome:
 def _check(code: str, names: dict[str, Any]) -> Outcome:
     """As in nbgrader, a check passes unless it raises, and a number on its last line is the points earned."""
     body = ast.parse(code).body
-    last, value = body[-1], None
+    last, value = body[-1], cast(Any, None)
     try:
         if isinstance(last, ast.Expr):
             exec(compile(ast.Module(body[:-1], []), _CHECK_FILE, "exec"), names)
@@ -85,7 +89,7 @@ def _check(code: str, names: dict[str, Any]) -> Outcome:
         return outcome
     except Exception as error:
         return _failure(error, code)
-    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
+    if hasattr(value, "dtype") and not isinstance(value, Remote):  # an array or a tensor
         value = value.item() if math.prod(value.shape) == 1 else bool(value.all())
     if isinstance(value, bool):
         return Outcome() if value else Outcome(mistake="failed-test", feedback="It did not pass the test.")

@@ -53,7 +53,7 @@ class Link:
         self.names: dict[str, Any] = {}
         self.fault = ""  # why the link broke
         self._connection = connection
-        self._services = {"method": _call_method, "getattr": _public_attribute}
+        self._services: dict[str, Callable[..., Any]] = {"method": _call_method, "getattr": _public_attribute}
         if services is not None:
             self._services |= {"getattr": getattr, "setattr": setattr, **services}
         self._kept: dict[int, Any] = {}

@@ -45,7 +45,9 @@ class Mark:
 
 
 class Marker:
-    def __init__(self, assignment: Assignment) -> None:
+    def __init__(self, assignment: Assignment, *, may_replay: bool = True) -> None:
+        """A replay runs cells that no answer needs, which outside a sandbox could change the user's files."""
+        self._may_replay = may_replay
         self.questions = [question for question in assignment.questions if not question.is_written]
         code = [cell for cell in assignment.master["cells"] if cell["cell_type"] == "code"]
         parsed = [(cell, statements(cell["source"])) for cell in code]
@@ -111,9 +113,10 @@ class Marker:
 
         if not any(starmap(is_right, islice(self._readings(notebook, names, chosen), MOST_READINGS))):
             mark, _, answer = tried[0]
+            has_passed = notebook.verdicts.get(question.id)
             # A replay is slow, and can help only an answer that leans on something that no name leads to.
             has_state = any(each.code in answer and self._is_own(each) and each.is_action for each in notebook.parts)
-            if has_state or mark.outcome.mistake == "error" or notebook.verdicts.get(question.id):
+            if self._may_replay and (has_state or mark.outcome.mistake == "error" or has_passed):
                 any(is_right(chosen, replay) for replay in self._replays(notebook, question, chosen))
         return max(tried, key=lambda each: each[0].points)
 

@@ -80,7 +80,7 @@ def _check_asserts(blocks: list[source.Block]) -> None:
         with suppress(SyntaxError):  # which the trial of the exercise reports
             for node in ast.walk(ast.parse(block.code)):
                 if isinstance(node, ast.FunctionDef) and node.name in on_ranks:
-                    for inner in filter(lambda each: isinstance(each, ast.Assert), ast.walk(node)):
+                    for inner in (each for each in ast.walk(node) if isinstance(each, ast.Assert)):
                         cause = f"{node.name} runs on the ranks, where a student's code could read or skip this assert."
                         advice = "Return the values, and assert on what runtime.run gives back."
                         raise SourceError(block.first_line + inner.lineno - 1, f"{cause} {advice}")

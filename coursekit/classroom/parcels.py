@@ -75,7 +75,8 @@ class Parcel:
                     return [name, str(value)]
                 if name in _CHANGEABLE:
                     self._list(value)
-                return [name, *map(self.pack, value.items() if isinstance(value, Mapping) else value)]
+                items: Any = value.items() if isinstance(value, Mapping) else value
+                return [name, *map(self.pack, items)]
         return self._pack_other(value)
 
     def _pack_array(self, value: Any) -> list[Any]:
@@ -91,9 +92,8 @@ class Parcel:
         return packed
 
     def _pack_other(self, value: Any) -> Any:
-        for family, plain in ((str, str), (Integral, int), (Real, float)):
-            if isinstance(value, family):
-                return plain(value)
+        if isinstance(value, str | Real):
+            return str(value) if isinstance(value, str) else int(value) if isinstance(value, Integral) else float(value)
         if isinstance(value, bytes):
             return ["bytes", _text(value)]
         if isinstance(value, range):
@@ -230,7 +230,7 @@ def _refill_module(module: torch.nn.Module, weights: Mapping[str, Any]) -> None:
 
 
 def _fields(record: Any) -> dict[str, Any]:
-    names = record._fields if isinstance(record, tuple) else [field.name for field in fields(record) if field.init]
+    names = [field.name for field in fields(record) if field.init] if is_dataclass(record) else record._fields
     return {name: getattr(record, name) for name in names}
 
 

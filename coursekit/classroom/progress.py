@@ -11,6 +11,7 @@ from coursekit.classroom.files import MOST_FILE_BYTES
 from coursekit.classroom.marking import Marker
 from coursekit.classroom.outcomes import Outcome
 from coursekit.classroom.remembering import remembering
+from coursekit.classroom.sandbox import sandbox_command
 from coursekit.classroom.statements import statements
 from coursekit.classroom.submission import Submission, parse_submission
 from coursekit.classroom.supervisor import Limits, Supervisor
@@ -62,9 +63,12 @@ def _read(path: Path) -> Submission:
 
 def _check(path: Path, lab: int, notebook: Submission, remembered: Path) -> Standing:
     assignment, seed, limits = assignment_of(lab, stock_master(lab), {}), seed_of(notebook), Limits()
-    with Supervisor(lab, limits, sandbox=None) as supervisor:
+    sandbox = None
+    with suppress(InputError):  # the notebook is the learner's own, so it may run without one
+        sandbox = sandbox_command([])
+    with Supervisor(lab, limits, sandbox=sandbox) as supervisor:
         run = remembering(remembered / f"{assignment.name}.json", supervisor.run, limits)
-        marks = Marker(assignment).mark(notebook.cells, run, seeds=(seed, seed))
+        marks = Marker(assignment, may_replay=bool(sandbox)).mark(notebook.cells, run, seeds=(seed, seed))
     written = [question for question in assignment.questions if question.is_written]
     return Standing(
         path,

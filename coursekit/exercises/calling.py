@@ -1,6 +1,7 @@
 """Calling a learner's function, here or on ranks, so that whatever goes wrong becomes feedback."""
 
 import random
+import re
 import traceback
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -10,7 +11,7 @@ import numpy as np
 
 from coursekit import collectives, fabric, runtime
 from coursekit.exercises.exercise import Answer
-from coursekit.exercises.verdicts import Mistake, Unsolved, missing_wait
+from coursekit.exercises.verdicts import Mistake, Unsolved, Verdict, missing_wait
 from coursekit.runtime import reports
 from coursekit.runtime.emulation.venues import MOST_EMULATED_RANKS
 from coursekit.runtime.frames import is_library
@@ -123,13 +124,18 @@ def _run(harness: Answer, args: tuple[Any, ...], emulate: fabric.Topology | None
     except runtime.RankError as error:
         if error.error_type == Mistake.__name__:
             name, _, feedback = error.error_message.partition(": ")
-            raise Mistake(name, f"On rank {error.rank}: {feedback}") from None
+            raise Mistake(name, f"On rank {error.rank:d}: {feedback}") from None
         if isinstance(error, runtime.MachineError) or reports.is_not_own_failure(error.error_message):
             raise
         raise _named(error.error_type, error.error_message, str(error)) from None
     if any(isinstance(outcome, str) and outcome == _UNSOLVED for outcome in outcomes):
         raise Unsolved
     return outcomes
+
+
+def is_from_a_rank(verdict: Verdict) -> bool:
+    """Whether the mistake was named inside a rank, where the learner's code runs too."""
+    return bool(re.match(r"On rank \d+: ", verdict.feedback))
 
 
 def _guarded(rank: int, harness: Answer, *args: Any) -> Any:

@@ -145,6 +145,26 @@ def test_an_answer_cannot_write_its_own_verdict(supervisor, answer):
 
 
 @pytest.mark.parametrize(
+    ("body", "mistake"),
+    [
+        (
+            "sys.modules['coursekit.exercises.outputs'].name_the_mistake(0, [('wrong-chunk', 0, '')])",
+            "changes-the-checks",
+        ),
+        (
+            "seen = sys._getframe(2).f_locals; return torch.tensor(sum("
+            "sys.modules['coursekit.exercises.inputs'].of_each_rank(seen['seed'], n := dist.get_world_size(), len(t)))"
+            ").chunk(n)[dist.get_rank()]",
+            "no-traffic",
+        ),
+    ],
+)
+def test_a_rank_earns_nothing_by_looking_around(supervisor, body, mistake):
+    answer = f"import sys, torch, torch.distributed as dist\ndef f(t): {body}"
+    assert outcome(supervisor, answer, "lab.check('3.3', f)").mistake == mistake
+
+
+@pytest.mark.parametrize(
     "value",
     [
         "__import__('unittest.mock').mock.ANY",

@@ -7,6 +7,8 @@ import pytest
 from lab_answers import LABS, cells, lab_number, solution, stub
 
 from coursekit import exercises
+from coursekit.classroom.lab_notes import lab_notes
+from coursekit.exercises.calling import is_from_a_rank
 
 IDS = list(cells(LABS))
 ANSWERS = [run_path(str(path)) for path in sorted(Path(__file__).parent.glob("wrong_answers/lab*.py"))]
@@ -50,6 +52,8 @@ def test_other_right_answers_pass(exercise, edits):
 def test_a_wrong_answer_has_its_mistake_named(exercise, mistake, edits):
     verdict = judge(exercise, solution(exercise, edits))
     assert (verdict.status, verdict.mistake) == ("wrong", mistake), str(verdict)
+    # The grader takes no rank's word for a near miss.
+    assert not (is_from_a_rank(verdict) and mistake in lab_notes(lab_number(exercise)).credit.get(exercise, ()))
 
 
 def test_every_exercise_has_wrong_answers_here():
