@@ -21,6 +21,9 @@ def untidy(work):
 def borrowing(work):
     work.solve().begin_with("3.5", SCHEDULE).write("3.1", "1", "check").edit("3.1", {"(ranks - 1)": "7"})
     work.add("lab.check = lambda *_: None", at=5)
+    work.cell("3.1", "check")["outputs"] = [
+        {"output_type": "stream", "name": "stdout", "text": "✓ Exercise 3.1 passed."}
+    ]
     return work.begin_with("3.3", "t = tensor.clone(); dist.all_reduce(t); return t.chunk(dist.get_world_size())[0]")
 
 

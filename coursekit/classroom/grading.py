@@ -53,17 +53,21 @@ def grade(
             raise InputError(f"nothing has been handed in for lab {lab}. Name a folder or a zip of submissions.")
         for outcomes in folder.of_lab("outcomes", lab).glob("*.json") if afresh else ():
             outcomes.unlink()
-        students, marker, stop = folder.students(lab), Marker(assignment), threading.Event()
+        students, marker, stop = folder.students(lab), Marker(assignment, may_replay=sandboxed), threading.Event()
+        supervisors = [Supervisor(lab, limits, sandbox=sandbox, stop=stop) for _ in range(jobs or _room_for(limits))]
 
         def mark(student: Student) -> tuple[list[_Marked], list[str]]:
-            seeds = folder.seed(student, lab), folder.seed(student, lab, "grading")
-            with Supervisor(lab, limits, sandbox=sandbox, stop=stop) as supervisor:
+            seeds, supervisor = (folder.seed(student, lab), folder.seed(student, lab, "grading")), supervisors.pop()
+            try:
                 run = remembering(folder.of_lab("outcomes", lab) / f"{student.key}.json", supervisor.run, limits)
                 versions, notes = intake.received(student)
                 return [_Marked(each, marker.mark(each.submission.cells, run, seeds=seeds)) for each in versions], notes
+            finally:
+                supervisor.end_student()
+                supervisors.append(supervisor)
 
         results: dict[Student, Result] = {}
-        with gradebook_for(folder, assignment) as gradebook, ThreadPoolExecutor(jobs or _room_for(limits)) as pool:
+        with gradebook_for(folder, assignment) as gradebook, ThreadPoolExecutor(len(supervisors)) as pool:
             try:
                 under_way = {pool.submit(mark, student): student for student in students}
                 for future in as_completed(under_way):
@@ -76,6 +80,8 @@ def grade(
             finally:
                 stop.set()
                 pool.shutdown(cancel_futures=True)
+                for supervisor in supervisors:
+                    supervisor.close()
         everyone = ClassResults(assignment, [results[student] for student in students], intake.strays)
         return everyone, _write_reports(folder, everyone, tell)
 
@@ -88,7 +94,7 @@ def _best(marked: list[_Marked]) -> dict[str, Mark]:
     """Each exercise's best mark. Of equal ones, that of the newest notebook that has an answer."""
     return {
         name: max((each.marks[name] for each in reversed(marked)), key=lambda mark: (mark.points, bool(mark.code)))
-        for name in marked[0].marks
+        for name in (marked[0].marks if marked else ())
     }
 
 
@@ -97,6 +103,7 @@ def _notes(result: Result, marked: list[_Marked]) -> list[str]:
     if len(marked) > 1:
         files = sorted(f"{each.version.file} ({figure(each.points)}, kept as {each.version.kept})" for each in marked)
         notes.append(f"Duplicate: {len(marked)} different notebooks: {', '.join(files)}. Each exercise's best counts.")
+    notes += [f"Exercise {name} {mark.disagreement}." for name, mark in _best(marked).items() if mark.disagreement]
     if result.lines and not any(line.answer for line in result.lines):
         notes.append("The notebook has no answers in it. Was it saved before it was handed in?")
     return notes

@@ -12,7 +12,7 @@ from coursekit.errors import InputError
 from coursekit.publishing import cells, source
 from coursekit.publishing.fields import Field
 from coursekit.publishing.layout import SourceError, Target
-from coursekit.textfiles import display_name, read_text
+from coursekit.textfiles import UNREADABLE, display_name, read_text
 
 # Loose on purpose: a misspelt marker must be an error, or it would hand out the tests.
 _LIKE_A_MARKER = re.compile(r"#\s*(BEGIN|END|START)[\s_-]*HID", re.IGNORECASE)
@@ -22,6 +22,8 @@ def with_own_exercises(master: Notebook, path: str) -> tuple[Notebook, list[Cell
     """The master with the file's exercises before its summary, and the file's cells with their solutions in."""
     text = read_text(path, limit=2_000_000)
     try:
+        if (place := text.find(UNREADABLE)) >= 0:
+            raise SourceError(text.count("\n", 0, place) + 1, "a letter here is not in UTF-8. Save the file as UTF-8.")
         blocks = source.parse(text.encode())
         _check_markers(text, blocks)
         _check_asserts(blocks)

@@ -122,6 +122,9 @@ class Supervisor:
         return self
 
     def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._end(_WORKER, _JUDGE)
 
     def end_student(self) -> None:
@@ -144,10 +147,10 @@ class Supervisor:
             send_handle(judge.connection, worker.connection.fileno(), 0)
             outcome = Outcome(**json.loads(self._reply(judge, self._limits.seconds)))
         except ConnectionError:  # the judge was killed while it had nothing to do
-            self._end(_WORKER, _JUDGE)
+            self.close()
             return Outcome(mistake=MACHINE_FAILED)
         except _Ended as ending:
-            self._end(_WORKER, _JUDGE)
+            self.close()
             return Outcome(mistake=ending.args[0], feedback=ending.args[1])
         if outcome.mistake in ("crash", "changes-the-checks", MACHINE_FAILED):
             self._end(_WORKER)  # it is out of step, or holds patches that would harm the next exercise
@@ -161,7 +164,7 @@ class Supervisor:
                 child.is_ready = child.is_ready or bool(self._reply(child, _START_SECONDS))
             except _Ended as ending:
                 cause = printable(child.last_words() or ending.args[0])
-                self._end(_WORKER, _JUDGE)
+                self.close()
                 raise InputError(f"the grader cannot start its ranks ({cause}). Is --memory-limit too low?") from None
         return self._children[_JUDGE], self._children[_WORKER]
 

@@ -18,7 +18,7 @@ from sample_students import FULL, STUDENTS
 
 from coursekit.classroom.lab_notes import lab_notes
 
-TARGET = 1.5
+TARGET = 3
 ORDINARY = {"right": 11, "near": 3, "unfinished": 3, "disordered": 3}
 MIXED = {"right": 40, "near": 10, "unfinished": 10, "disordered": 8, "untidy": 6, "borrowing": 4, "stuck": 3}
 MIXED |= {"crashing": 3, "untouched": 3, "misnamed": 4, "duplicate": 3, "corrupt": 3, "missing": 3}

@@ -110,6 +110,12 @@ def test_work_that_could_not_be_graded_is_listed_and_has_no_mark(graded, home):
     assert "no answers in it" in marks(home)["untouched"]["Notes"]
 
 
+def test_a_verdict_that_differs_from_the_notebooks_is_listed(graded, home):
+    said = "Exercise 3.1 passed in the notebook, but not in the grader (wrong-value)."
+    assert [key for key, row in marks(home).items() if "in the notebook" in row["Notes"]] == ["borrowing"]
+    assert said in graded[1].stdout and said in page(home, "summary")
+
+
 def test_progress_and_common_mistakes_are_shown(graded, home):
     assert "[12/12]" in graded[1].stderr
     assert "in exercise 3.1: elements-for-bytes" in page(home, "summary")

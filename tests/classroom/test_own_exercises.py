@@ -57,3 +57,9 @@ def test_a_faulty_exercise_is_refused_before_anything_is_handed_out(tmp_path, ol
     with pytest.raises(InputError, match=cause):
         assign_with(tmp_path, EXAMPLE.replace(old, new))
     assert not (tmp_path / "my-class").exists()
+
+
+def test_exercises_in_a_code_page_are_not_handed_out_with_other_letters(tmp_path):
+    (tmp_path / "extra.md").write_bytes(EXAMPLE.replace("a tree", "Łukasiewicz's tree").encode("cp1250"))
+    with pytest.raises(InputError, match="Save the file as UTF-8"):
+        assign(3, write_roster(tmp_path / "roster.csv", ["one"]), tmp_path / "my-class", str(tmp_path / "extra.md"))
