@@ -4,9 +4,9 @@ import contextlib
 import io
 import os
 import signal
-import sys
+import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -18,9 +18,11 @@ from coursekit.errors import InputError, whole_number
 
 if TYPE_CHECKING:
     from coursekit.runtime.benchmark.request import Request
+    from coursekit.runtime.benchmark.results import ResultFile
     from coursekit.runtime.benchmark.session import Session
 
 _INTERRUPTED = 130
+_ROWS_SAVED_SINGLY = 200  # after these, a long sweep is saved once in as many rows
 
 
 def bench(
@@ -80,7 +82,9 @@ def bench(
     The flags and the table follow nccl-tests. Under torchrun it uses torchrun's ranks, on any number of nodes.
     It exits 1 if a value is wrong or a rank fails.
     """
+    from coursekit.runtime.benchmark.console import say
     from coursekit.runtime.benchmark.request import parse_request
+    from coursekit.runtime.benchmark.results import ResultFile
     from coursekit.runtime.benchmark.torchrun import under_torchrun
 
     # Under torchrun every rank runs this command, and one speaks for them all.
@@ -107,21 +111,42 @@ def bench(
             raise InputError("--emulate starts ranks of its own, so run it without torchrun.")
         if leads:
             _check_outputs(json_file, plot_file)
-        session, status = _measure(request, ranks, timeout, leads, emulate, slowdown)
-    if leads and session and session.rows:
-        status = _save(session, json_file, plot_file) or status
-        if session.wrong:
-            _say(f"{session.wrong:,} values were wrong. Do not trust this machine's collectives.")
-            status = status or 1
+        data, plot = (ResultFile(file) if file and leads else None for file in (json_file, plot_file))
+        with _stop_signals(signal.default_int_handler):
+            session, status = _measure(request, ranks, timeout, leads, emulate, slowdown, data)
+            with _stop_signals(signal.SIG_IGN):  # a hang-up comes from the terminal, and again from the shell
+                if leads and session and session.rows:
+                    status = _save(session, data, plot) or status
+    if leads and session and session.wrong:
+        say(f"{session.wrong:,} values were wrong. Do not trust this machine's collectives.")
+        status = status or 1
     raise typer.Exit(status)
 
 
+@contextlib.contextmanager
+def _stop_signals(handler: Callable[..., None] | signal.Handlers) -> Iterator[None]:
+    """A scheduler sends SIGTERM, and a dropped ssh SIGHUP. One that is ignored, as under nohup, stays so."""
+    numbers = [number for number in signal.Signals if number.name in ("SIGINT", "SIGTERM", "SIGHUP")]
+    previous = {each: signal.signal(each, handler) for each in numbers if signal.getsignal(each) != signal.SIG_IGN}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
+
+
 def _measure(
-    request: "Request", ranks: int | None, timeout: float, leads: bool, emulate: str | None, slowdown: float | None
+    request: "Request",
+    ranks: int | None,
+    timeout: float,
+    leads: bool,
+    emulate: str | None,
+    slowdown: float | None,
+    data: "ResultFile | None",
 ) -> "tuple[Session | None, int]":
     """Whatever was measured, and the exit status."""
     from coursekit.runtime import RunError
-    from coursekit.runtime.benchmark.console import Console
+    from coursekit.runtime.benchmark.console import Console, say
     from coursekit.runtime.benchmark.emulated import emulated_ranks
     from coursekit.runtime.benchmark.session import Session
     from coursekit.runtime.benchmark.torchrun import torchrun_ranks, under_torchrun
@@ -133,8 +158,6 @@ def _measure(
         whole_number(ranks, "--ranks", most=None if under_torchrun() else MOST_RANKS)
     request.sizes(request.first)  # refuses too long a sweep before any rank starts
     console, session = Console(silent=not leads), None
-    # Schedulers and torchrun end a job with SIGTERM, which should keep the finished rows as Ctrl-C does.
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         require_support()
         console.status("Starting the ranks")
@@ -145,19 +168,18 @@ def _measure(
             else emulated_ranks(emulate, slowdown, ranks, timeout) as venue
         ):
             session = Session(request, venue)
-            session.run(console.show, console.starting)
+            session.run(console.show, console.starting, lambda: _save_so_far(session, data))
     except (KeyboardInterrupt, RunError) as error:
         console.clear()
         done = f" after {len(session.rows)} of {session.total} rows" if session else ""
         if isinstance(error, RunError):
-            _say(f"stopped{done}: {error}" if session else str(error))
+            say(f"stopped{done}: {error}" if session else str(error))
             return session, 1
         if leads:
-            _say(f"interrupted{done}.")
+            say(f"interrupted{done}.")
         return session, _INTERRUPTED
     finally:
         console.clear()
-        signal.signal(signal.SIGTERM, previous)
     return session, 0
 
 
@@ -183,42 +205,52 @@ def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
         if file.name.startswith("-"):
             raise InputError(f"{flag} needs a file name, not {file}. The table goes to standard output.")
         try:
+            if (file := file.expanduser()).is_fifo():  # opening it now would end its reader
+                continue
             if not file.parent.is_dir():
                 raise InputError(f"{flag} {file}: there is no folder {file.parent}.")
-            existed = file.exists()
-            file.open("ab").close()
-            if not existed:
-                file.resolve().unlink()
+            if file.exists():
+                file.open("ab").close()
+            if file.is_file() or not file.exists():
+                tempfile.TemporaryFile(dir=file.resolve().parent).close()
         except OSError as error:
             raise InputError(f"{flag} {file}: cannot write there: {error.strerror}.") from None
 
 
-def _save(session: "Session", json_file: Path | None, plot_file: Path | None) -> int:
+def _save_so_far(session: "Session", data: "ResultFile | None") -> None:
+    rows = len(session.rows)
+    if data and not data.is_stream and (rows < _ROWS_SAVED_SINGLY or rows % _ROWS_SAVED_SINGLY == 0):
+        with contextlib.suppress(InputError):  # the last save reports it, if the disk is still full
+            data.save_part(session.to_json().encode())
+
+
+def _save(session: "Session", data: "ResultFile | None", plot: "ResultFile | None") -> int:
     """The exit status: 1 if a file could not be written."""
-    saved = not json_file or _write(json_file, session.to_json().encode())
-    if plot_file and not session.sweeps():
-        _say("there is nothing to plot: every size rounded down to 0 bytes.")
-    elif plot_file:
+    from coursekit.runtime.benchmark.console import say
+
+    saved = not data or _write(data, session.to_json().encode(), session)
+    if plot and not session.sweeps():
+        say("there is nothing to plot: every size rounded down to 0 bytes.")
+    elif plot:
         import matplotlib
 
         matplotlib.use("Agg")
         from coursekit.figures import plot_sweeps
 
         image = io.BytesIO()
-        plot_sweeps(session.sweeps()).savefig(image, format=plot_file.suffix[1:].lower())
-        saved &= _write(plot_file, image.getvalue())
+        plot_sweeps(session.sweeps()).savefig(image, format=plot.path.suffix[1:].lower())
+        saved &= _write(plot, image.getvalue(), session)
     return 0 if saved else 1
 
 
-def _write(file: Path, content: bytes) -> bool:
+def _write(file: "ResultFile", content: bytes, session: "Session") -> bool:
+    from coursekit.runtime.benchmark.console import say
+
     try:
-        file.write_bytes(content)
-    except OSError as error:
-        _say(f"could not save {file}: {error.strerror}.")
+        file.save_last(content, complete=session.complete)
+    except InputError as error:
+        say(str(error))
         return False
-    print(f"# Saved {file}", file=sys.stderr)
+    kept = f" What it held is in {file.earlier}." if file.earlier.exists() else ""
+    say(f"Saved {file.path}" + ("" if session.complete else f", marked as incomplete.{kept}"), start="#")
     return True
-
-
-def _say(message: str) -> None:
-    print(f"coursekit: {message}", file=sys.stderr)

@@ -17,7 +17,8 @@ class Sweep:
     """Sizes in bytes and their times in seconds, with what produced them (chapter 2).
 
     A pasted log may not say which collective or how many ranks it timed. Those are then None, and
-    `stated_bus_factor` keeps the ratio of the log's own busbw and algbw columns.
+    `stated_bus_factor` keeps the ratio of the log's own busbw and algbw columns. `nodes` is None likewise: eight
+    ranks may be one node's, or four on each of two.
     """
 
     sizes: Floats
@@ -25,9 +26,12 @@ class Sweep:
     origin: Origin
     collective: str | None = None
     ranks: int | None = None
+    nodes: int | None = None
     description: str = ""  # hardware and software, short enough for a legend
     source: str = ""  # the file or publication that it came from
     stated_bus_factor: float | None = None
+    complete: bool = True  # False if the run stopped early
+    wrong: int = 0  # values that failed the run's own check
 
     def __post_init__(self) -> None:
         sizes, times = non_negative(self.sizes, "a size").copy(), positive(self.times, "a time").copy()
@@ -43,6 +47,10 @@ class Sweep:
             object.__setattr__(self, "collective", canonical_name(self.collective))
         if self.ranks is not None:
             object.__setattr__(self, "ranks", int(count(self.ranks, "ranks")))
+        if self.nodes is not None:
+            object.__setattr__(self, "nodes", int(count(self.nodes, "nodes")))
+        if self.nodes and self.ranks and self.nodes > self.ranks:
+            raise InputError(f"{self.nodes:,} nodes cannot each hold one of {self.ranks:,} ranks.")
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -54,7 +62,8 @@ class Sweep:
     def label(self) -> str:
         """Such as `published: all_reduce, 8 ranks, H100`."""
         ranks = f"{self.ranks} rank{'s' if self.ranks > 1 else ''}" if self.ranks else None
-        details = ", ".join(filter(None, [self.collective, ranks, self.description]))
+        flaws = ["incomplete" * (not self.complete), "wrong values" * bool(self.wrong)]
+        details = ", ".join(filter(None, [self.collective, ranks, self.description, *flaws]))
         return f"{self.origin}: {details}" if details else str(self.origin)
 
     @property

@@ -1,10 +1,11 @@
 """Sweeps as versioned JSON: what `coursekit bench --json` saves."""
 
 import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from coursekit.collectives.sweep import Sweep
 from coursekit.errors import InputError
@@ -18,21 +19,42 @@ class _StoredSweep(BaseModel):
     origin: Origin
     collective: str | None = None
     ranks: int | None = None
+    nodes: int | None = None
     description: str = ""
     source: str = ""
     stated_bus_factor: float | None = None
+    complete: bool = True
+    wrong: NonNegativeInt = 0
     sizes_bytes: list[int]
     times_s: list[float]
+
+
+class _Half(BaseModel):
+    wrong: NonNegativeInt | None = None
+
+
+class _Row(BaseModel):
+    out_of_place: _Half = _Half()
+    in_place: _Half = _Half()
+
+
+class _Details(BaseModel):
+    """What `coursekit bench` says of the whole run."""
+
+    complete: bool = True
+    wrong: NonNegativeInt = 0
+    rows: list[_Row] = []
 
 
 class _StoredFile(BaseModel):
     format: Literal["coursekit-sweeps"]
     version: Literal[1]
+    details: _Details = _Details()
     sweeps: list[_StoredSweep]
 
 
 def sweeps_to_json(sweeps: Iterable[Sweep], *, details: Mapping[str, Any] | None = None) -> str:
-    """The text of a sweeps file. `details` records how they were made, and is not needed to read them back."""
+    """The text of a sweeps file. `details` records how they were made: `complete` and `wrong` hold for them all."""
     stored = [
         {name: getattr(sweep, name) for name in _StoredSweep.model_fields if hasattr(sweep, name)}
         | {"sizes_bytes": [round(size) for size in sweep.sizes], "times_s": sweep.times.tolist()}
@@ -62,7 +84,14 @@ def sweeps_from_json(text: str) -> list[Sweep]:
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"damaged sweeps file: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
-    return [
-        Sweep(sizes=fields.pop("sizes_bytes"), times=fields.pop("times_s"), **fields)
-        for fields in (sweep.model_dump() for sweep in stored.sweeps)
-    ]
+    return [_sweep(sweep, stored.details) for sweep in stored.sweeps]
+
+
+def _sweep(stored: _StoredSweep, run: _Details) -> Sweep:
+    fields = stored.model_dump()
+    in_rows = sum(half.wrong or 0 for row in run.rows for half in (row.out_of_place, row.in_place))
+    fields |= {"complete": stored.complete and run.complete, "wrong": max(stored.wrong, run.wrong, in_rows)}
+    # Files without the field have the count only here, and only from torchrun.
+    if stored.nodes is None and (said := re.search(r"(?:^|, )([1-9]\d{0,6}) nodes, ", stored.description)):
+        fields["nodes"] = int(said[1])
+    return Sweep(sizes=fields.pop("sizes_bytes"), times=fields.pop("times_s"), **fields)

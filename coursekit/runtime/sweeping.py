@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from coursekit.errors import InputError, whole_number
 from coursekit.runtime.benchmark.cases import Case, data_type_name, require_room
 from coursekit.runtime.benchmark.measuring import measure_paced, measure_steadily
-from coursekit.runtime.benchmark.members import introduce
+from coursekit.runtime.benchmark.members import count_nodes, introduce
 from coursekit.runtime.errors import MachineError
 from coursekit.runtime.nccl_advice import UNKNOWN
 from coursekit.runtime.running import choose_ranks, run
@@ -76,6 +76,7 @@ def sweep(
         origin=results.origin,
         collective=name,
         ranks=count,
+        nodes=count_nodes(members, emulate),
         description=results.description,
     )
 

@@ -134,7 +134,7 @@ def bench():
 
             def row(request=request):
                 session = Session(request, venue)
-                session.run(lambda text: None, lambda *case: None)
+                session.run(lambda text: None, lambda *case: None, lambda: None)
                 return session.rows[0].out_of_place.seconds
 
             ours, theirs = in_turns(rounds, row, lambda settings=settings: alike(*settings))

@@ -1,9 +1,12 @@
 """The table on standard output, and progress on standard error."""
 
+import os
 import sys
 import time
+from typing import TextIO
 
 from coursekit.runtime.benchmark.cases import Case
+from coursekit.runtime.errors import RunError
 from coursekit.units import format_size
 
 _SECONDS_BETWEEN_LOG_LINES = 5
@@ -20,12 +23,13 @@ class Console:
     def show(self, text: str) -> None:
         if not self._silent:
             self.clear()
-            print(text, flush=True)
+            if failure := _write(sys.stdout, f"{text}\n"):
+                raise RunError(f"the table could not be printed: {failure}.")
 
     def status(self, text: str) -> None:
         if not self._silent:
             line = f"\r\x1b[K{text}" if self._terminal else f"# {text}\n"
-            print(line, end="", file=sys.stderr, flush=True)
+            _write(sys.stderr, line)
 
     def starting(self, case: Case, number: int, total: int) -> None:
         if self._terminal or time.monotonic() >= self._next_log_line:
@@ -35,3 +39,17 @@ class Console:
     def clear(self) -> None:
         if self._terminal:
             self.status("")
+
+
+def say(message: str, *, start: str = "coursekit:") -> None:
+    _write(sys.stderr, f"{start} {message}\n")
+
+
+def _write(stream: TextIO, text: str) -> str:
+    """Why it failed, if it did. A terminal that has hung up must not stop the results from being saved."""
+    try:
+        print(text, end="", file=stream, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())  # or Python fails again as it exits
+        return str(error.strerror)
+    return ""

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 from coursekit.errors import InputError, whole_number
 from coursekit.provenance import Origin
-from coursekit.runtime.benchmark.members import introduce
+from coursekit.runtime.benchmark.members import count_nodes, introduce
 from coursekit.runtime.benchmark.venue import Venue
 from coursekit.runtime.emulation.venues import MOST_EMULATED_RANKS, emulated_machine
 from coursekit.runtime.running import run
@@ -33,12 +33,14 @@ def emulated_ranks(system: str, slowdown: float | None, ranks: int | None, timeo
         slowdown = max(1.0, float(round(ratio, -math.floor(math.log10(ratio)))))
     topology = real.slowed(slowdown)
     machine = emulated_machine(topology, None)
+    members = run(introduce, emulate=topology)
     yield Venue(
         origin=Origin.EMULATED,
         description=machine.description,
         fallback="",
         max_size=machine.max_size,
-        members=run(introduce, emulate=topology),
+        members=members,
+        nodes=count_nodes(members, topology),
         call=lambda function, *args: run(function, *args, emulate=topology, timeout=timeout)[0],
         slowdown=slowdown,
     )

@@ -2,10 +2,14 @@
 
 import os
 import socket
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from coursekit.runtime import hardware
 from coursekit.runtime.rank import device
+
+if TYPE_CHECKING:
+    from coursekit.fabric import Topology
 
 
 class Member(NamedTuple):
@@ -15,6 +19,11 @@ class Member(NamedTuple):
     bus: str
     name: str
     memory: int  # free for this rank alone
+
+
+def count_nodes(members: Sequence[Member], emulate: "Topology | None" = None) -> int:
+    """On an emulated cluster, a node is a scale-up domain."""
+    return len({member.host for member in members} if emulate is None else set(emulate.domain_of))
 
 
 def introduce(rank: int) -> Member:

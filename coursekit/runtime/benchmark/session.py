@@ -28,8 +28,14 @@ class Session:
     def wrong(self) -> int:
         return sum(row.wrong for row in self.rows)
 
-    def run(self, show: Callable[[str], None], starting: Callable[[Case, int, int], None]) -> None:
-        """`show` gets the table's text as it grows. `starting` gets each case, its number and the total."""
+    @property
+    def complete(self) -> bool:
+        return len(self.rows) == self.total
+
+    def run(
+        self, show: Callable[[str], None], starting: Callable[[Case, int, int], None], measured: Callable[[], None]
+    ) -> None:
+        """`show` gets the table's text. `starting` gets each case, its number and the total, and `measured` follows."""
         request = self.request
         places = 4 if self.venue.origin is Origin.EMULATED else 2  # slowed links would read 0.00 GB/s
         for collective, cases in self._cases.items():
@@ -37,6 +43,7 @@ class Session:
             for case in cases:
                 starting(case, len(self.rows) + 1, self.total)
                 self.rows.append(self.venue.call(measure_row, case, request.warmup, request.repeats, request.checks))
+                measured()
                 show(table.row_text(self.rows[-1], places))
             show(table.footer(collective, self.rows[-len(cases) :]))
 
@@ -53,7 +60,10 @@ class Session:
                 origin=self.venue.origin,
                 collective=collective,
                 ranks=len(self.venue.members),
+                nodes=self.venue.nodes,
                 description=variant + self.venue.description,
+                complete=self.complete,
+                wrong=self.wrong,
             )
             for (collective, variant), rows in series.items()
         ]
@@ -61,7 +71,7 @@ class Session:
     def to_json(self) -> str:
         details = {
             "program": f"coursekit {__version__} bench",
-            "complete": len(self.rows) == self.total,
+            "complete": self.complete,
             "fallback": self.venue.fallback,
             "warmup_iterations": self.request.warmup,
             "iterations": self.request.repeats,

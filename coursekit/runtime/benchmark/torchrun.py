@@ -92,6 +92,7 @@ def torchrun_ranks(ranks: int | None, timeout: float) -> Iterator[Venue]:
         fallback=fallback,
         max_size=selection.CPU_SIZE if fallback else selection.gpu_size(min(gpu.free_memory for gpu in gpus)),
         members=members,
+        nodes=nodes,
         call=call,
     )
     # Not after a failure, when NCCL would wait for operations that will never finish.

@@ -7,7 +7,7 @@ from typing import Any
 
 from coursekit.provenance import Origin
 from coursekit.runtime import detection
-from coursekit.runtime.benchmark.members import Member, introduce
+from coursekit.runtime.benchmark.members import Member, count_nodes, introduce
 from coursekit.runtime.running import run
 from coursekit.runtime.selection import CPU_SIZE
 
@@ -19,6 +19,7 @@ class Venue:
     fallback: str
     max_size: int
     members: Sequence[Member]
+    nodes: int
     call: Callable[..., Any]  # runs function(rank, *args) on every rank, and returns one rank's result
     slowdown: float = 1.0  # of an emulated cluster's links
 
@@ -26,11 +27,13 @@ class Venue:
 @contextmanager
 def local_ranks(ranks: int | None, timeout: float) -> Iterator[Venue]:
     placement, machine = detection.place(ranks), detection.machine()
+    members = run(introduce, ranks=placement.ranks)
     yield Venue(
         origin=placement.origin,
         description=placement.description,
         fallback=placement.fallback or machine.fallback,
         max_size=machine.max_size if placement.gpus else CPU_SIZE,
-        members=run(introduce, ranks=placement.ranks),
+        members=members,
+        nodes=count_nodes(members),
         call=lambda function, *args: run(function, *args, ranks=placement.ranks, timeout=timeout)[0],
     )
