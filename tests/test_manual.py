@@ -36,10 +36,12 @@ def commands(page):
     return [(re.sub(r"\s+# .*", "", line), shown) for line, shown in ours if not ELSEWHERE.search(line)]
 
 
-def modelled_sweep(nodes):
+def modelled_sweep(nodes, system="h100-sxm"):
     sizes = np.geomspace(1e3, 1e9, 13).round()
-    times = collectives.predict_times("all_reduce", sizes, "h100-sxm", nodes=nodes)
-    return collectives.Sweep(collective="all_reduce", ranks=8 * nodes, sizes=sizes, times=times, origin="NCCL")
+    times = collectives.predict_times("all_reduce", sizes, system, nodes=nodes)
+    return collectives.Sweep(
+        collective="all_reduce", ranks=8 * nodes, nodes=nodes, sizes=sizes, times=times, origin="NCCL"
+    )
 
 
 @pytest.fixture
@@ -55,13 +57,13 @@ def readers_files(tmp_path, monkeypatch):
     files = dict.fromkeys(["all_reduce.log", "sweep.log", "job.log", "results/all_reduce.log"], log) | {
         "ibstat.txt": diagnosis.sample("ibstat"),
         "one-node.log": collectives.sweeps_to_json([sweep]),
-        "four-nodes.log": collectives.sweeps_to_json([modelled_sweep(4)]),
         "TABLE.csv": "\n".join(["system,nodes,collective,size_bytes,time_us,site", *rows]),
     }
     files |= dict.fromkeys(["lab.toml", "cluster.toml"], blocks(ROOT / "book/manual/cluster-files.md", "toml")[0])
     (tmp_path / "results").mkdir()
     for name, text in files.items():
         (tmp_path / name).write_text(text, encoding="utf-8")
+    (tmp_path / "four-nodes.log").write_text(collectives.sweeps_to_json([modelled_sweep(4, tmp_path / "lab.toml")]))
     for name in ("trace.json.gz", "rank0.json.gz"):
         (tmp_path / name).write_bytes(trace)
     monkeypatch.chdir(tmp_path)

@@ -33,4 +33,6 @@ class Outcome:
 def hidden_lines(check: str) -> set[int]:
     """The numbers of a check's lines that students are not shown, the markers included."""
     spans = ((region.start(), region.end() - 1) for region in HIDDEN_TESTS.finditer(check))
-    return {line + 1 for span in spans for line in range(check.count("\n", 0, span[0]), check.count("\n", 0, span[1]) + 1)}
+    return {
+        line + 1 for span in spans for line in range(check.count("\n", 0, span[0]), check.count("\n", 0, span[1]) + 1)
+    }

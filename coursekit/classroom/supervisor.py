@@ -26,7 +26,9 @@ _TICK = 0.1
 _START_SECONDS = 300
 _JUDGE, _WORKER = "judge", "worker"
 # The collector would scan torch's objects many times over while they are imported.
-_BOOT = "import gc; gc.disable(); from coursekit.classroom.{module} import main; gc.freeze(); gc.enable(); main{arguments}"
+_BOOT = (
+    "import gc; gc.disable(); from coursekit.classroom.{module} import main; gc.freeze(); gc.enable(); main{arguments}"
+)
 
 
 @dataclass(frozen=True)

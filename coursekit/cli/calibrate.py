@@ -9,25 +9,27 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from coursekit.errors import InputError
-from coursekit.provenance import Origin
 from coursekit.textfiles import display_name, printable, show
 
 if TYPE_CHECKING:
     from coursekit.collectives import Sweep
+    from coursekit.collectives.nccl.calibration import PlacedSweep
     from coursekit.specs import System
 
-# Beyond this, a bandwidth factor more likely hides a fault or a wrong cluster file than describes a healthy cluster.
-_PLAUSIBLE = (0.7, 1.2)
+
+# Rules of diagnose: warnings that are enough to refuse a log, and faults that the fitted factors judge more exactly.
+_UNFIT = ("wrong-hardware", "falling-bandwidth", "slow-node")
+_ON_SPEED = ("slow-scale-up", "slow-network", "one-nic", "above-model")
 
 
 def calibrate(
     logs: Annotated[list[str], typer.Argument(metavar="LOG...", help="nccl-tests logs or saved sweeps; - is stdin.")],
     cluster: Annotated[str, typer.Option("--cluster", "--system", help="The cluster file to save the result in.")],
     base: Annotated[str | None, typer.Option(help="Start a new cluster file from this system id.")] = None,
-    nodes: Annotated[int | None, typer.Option(help="Nodes in the runs, if not those that the logs list.")] = None,
+    nodes: Annotated[int | None, typer.Option(help="For logs that do not say.")] = None,
     ranks: Annotated[int | None, typer.Option(help="For logs that do not say.")] = None,
     collective: Annotated[str | None, typer.Option(help="For logs that do not say.")] = None,
-    any_origin: Annotated[bool, typer.Option("--any-origin", help="Accept gloo, emulated or shared-GPU runs.")] = False,
+    any_origin: Annotated[bool, typer.Option("--any-origin", help="Accept runs not shown to be NCCL's.")] = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show the result, and save nothing.")] = False,
 ) -> None:
     """Fit the NCCL model to your own sweeps, and save that in a cluster file.
@@ -37,19 +39,20 @@ def calibrate(
     import numpy as np
 
     from coursekit.collectives.nccl import calibration
+    from coursekit.diagnosis.hardware import ON_GPUS
     from coursekit.specs.cluster_saving import save_calibration
 
     system, placed = _system(cluster, base), []
-    for sweep, hosts in _sweeps(logs):
+    for sweep in _sweeps(logs, system, any_origin=any_origin):
         try:
-            if sweep.origin not in (Origin.NCCL, Origin.PUBLISHED) and not any_origin:
-                raise InputError(f"its times are from {sweep.origin}, not from GPU links. --any-origin accepts them.")
             known = replace(sweep, collective=sweep.collective or collective, ranks=sweep.ranks or ranks)
-            # People cut the middle out of a long list of ranks, which loses hosts.
-            listed = hosts if hosts and hosts * system.gpus_per_node >= (known.ranks or 0) else None
-            placed.append(calibration.place(known, system, listed if nodes is None else nodes))
+            if nodes and (known.ranks or 0) > (known.nodes or 0) * system.gpus_per_node:
+                known = replace(known, nodes=nodes)  # none is listed, or several nodes' containers share a name
+            placed.append(calibration.place(known, system))
+            if known.origin in ON_GPUS:
+                _require_health(placed[-1], system)
         except InputError as error:
-            raise InputError(f"{printable(sweep.source)}: {error}") from None
+            raise InputError(f"{printable(sweep.source)}: {error} Nothing was saved.") from None
 
     factors = calibration.calibrate(system, placed)
     for one in placed:
@@ -58,10 +61,6 @@ def calibrate(
         show(f"{printable(one.sweep.label)}, on {one.nodes} node{'s' * (one.nodes > 1)}")
         show(f"  median error on these times: {before:.0%} before, {after:.0%} after")
     show("\n".join(["", "[calibration]", *(f"{name} = {factor}" for name, factor in factors.items())]))
-    for name, factor in factors.items():
-        if name.endswith("bandwidth") and not _PLAUSIBLE[0] <= factor <= _PLAUSIBLE[1]:
-            advice = "Check the cluster file's links, and run coursekit diagnose on the logs."
-            print(f"{name} is {factor:.0%} of what such hardware usually gives. {advice}", file=sys.stderr)
     if not dry_run:
         save_calibration(cluster, factors, base=system.id)
         print(f"Saved in {display_name(cluster)}.", file=sys.stderr)
@@ -82,16 +81,43 @@ def _system(cluster: str, base: str | None) -> "System":
     return specs.system(choose("system", base, specs.table("systems").rows) if base else cluster)
 
 
-def _sweeps(logs: list[str]) -> Iterator[tuple["Sweep", int | None]]:
-    """Each sweep, with the number of hosts that its log lists."""
-    from coursekit import readers
+def _sweeps(logs: list[str], system: "System", *, any_origin: bool) -> Iterator["Sweep"]:
+    """The sweeps of files that show no fault, and that come from this system's GPUs."""
+    from coursekit import diagnosis, readers
+    from coursekit.provenance import Origin
 
     for log in logs:
-        timed = [record for record in readers.read(log) if record.sweeps]
-        sound = [record for record in timed if not record.summary.get("failed")]
-        if not sound:
-            cause = "its runs failed" if timed else "it holds no timings of a collective"
-            raise InputError(f"{display_name(log)}: {cause}. coursekit read shows what is in it.")
-        if len(sound) < len(timed):
-            print(f"{display_name(log)}: left out {len(timed) - len(sound)} failed run(s).", file=sys.stderr)
-        yield from ((sweep, record.summary.get("hosts")) for record in sound for sweep in record.sweeps)
+        name, records = display_name(log), readers.read(log)
+        timed = [record for record in records if record.sweeps]
+        if not timed:
+            raise InputError(f"{name}: it holds no timings of a collective. coursekit read shows what is in it.")
+        for record in [] if any_origin else timed:
+            if (origin := record.sweeps[0].origin) not in (Origin.NCCL, Origin.PUBLISHED):
+                raise InputError(f"{name}: its times are from {origin}, not from GPU links. --any-origin accepts them.")
+            if isinstance(record, readers.NcclTestsRun) and not record.shows_its_origin:
+                advice = "Give the whole output, or --any-origin if you know that it is."
+                raise InputError(f"{name}: line {record.line}: nothing shows that this table is NCCL's. {advice}")
+        for each in diagnosis.diagnose(records, system=_uncalibrated(system)):
+            if each.rule in _UNFIT or (each.severity == "fault" and each.rule not in _ON_SPEED):
+                raise InputError(f"{name}: {printable(each.title)}. Nothing was saved. coursekit diagnose says more.")
+        yield from (sweep for record in timed for sweep in record.sweeps)
+
+
+def _require_health(placed: "PlacedSweep", system: "System") -> None:
+    """Each sweep is tried alone, or a sound one would hide a sick one."""
+    from coursekit.collectives.nccl import calibration
+    from coursekit.diagnosis.hardware import HEALTHY, least_healthy
+
+    # One pair's path decides a send/receive, and sound ones differ widely.
+    slack = 1.5 if placed.collective == "sendrecv" and placed.nodes > 1 else 1
+    most = 1 / least_healthy(system) if system.scale_up_kind == "pcie" else HEALTHY[1]
+    for name, factor in calibration.calibrate(_uncalibrated(system), [placed]).items():
+        if name.endswith("bandwidth") and not least_healthy(system) / slack <= factor <= most * slack:
+            raise InputError(
+                f"its {name} is {factor:.0%} of what such hardware gives, which would become the standard of health. "
+                "Run coursekit diagnose on it, or if the machine was built so, correct the cluster file's links."
+            )
+
+
+def _uncalibrated(system: "System") -> "System":
+    return replace(system, calibration=type(system.calibration)())

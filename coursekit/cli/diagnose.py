@@ -20,12 +20,13 @@ def diagnose(
     system: Annotated[
         str | None, typer.Option(metavar="ID", help="A system such as h100-sxm, or a cluster file. Default: inferred.")
     ] = None,
+    nodes: Annotated[int | None, typer.Option(metavar="N", help="Nodes in the runs that do not say.")] = None,
     this_node: Annotated[
         bool, typer.Option("--this-node", help="Also ask the nvidia-smi, ibstat and ibv_devinfo installed here.")
     ] = False,
     baseline: Annotated[str | None, typer.Option(metavar="FILE", help="Compare with this saved baseline.")] = None,
     save_baseline: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Save these measurements as a baseline.")
+        str | None, typer.Option(metavar="FILE", help="Add these measurements to a baseline, if there is no fault.")
     ] = None,
     html: Annotated[str | None, typer.Option(metavar="FILE", help="Also write a report with plots.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print a list of findings as JSON.")] = False,
@@ -37,11 +38,12 @@ def diagnose(
     from coursekit import diagnosis
     from coursekit.diagnosis.display import as_text
 
-    result = diagnosis.diagnose(*files or [], system=system, baseline=baseline, this_node=this_node)
-    if save_baseline is not None:
+    result = diagnosis.diagnose(*files or [], system=system, baseline=baseline, this_node=this_node, nodes=nodes)
+    if save_baseline is not None and result.faults:
+        print(f"Nothing was saved in {display_name(save_baseline)}, because there is a fault.", file=sys.stderr)
+    elif save_baseline is not None:
         result.save_baseline(save_baseline)
-        caution = " It was taken with a fault, so save another once that is mended." if result.faults else ""
-        print(f"Saved the baseline in {display_name(save_baseline)}.{caution}", file=sys.stderr)
+        print(f"Saved the baseline in {display_name(save_baseline)}. It keeps any better figures.", file=sys.stderr)
     if html is not None:
         from coursekit.figures.report import save_report
 

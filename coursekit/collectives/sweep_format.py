@@ -13,6 +13,7 @@ from coursekit.provenance import Origin
 
 FORMAT = "coursekit-sweeps"
 VERSION = 1
+_LEFT_OUT = (("nodes", None), ("complete", True), ("wrong", 0))
 
 
 class _StoredSweep(BaseModel):
@@ -55,8 +56,9 @@ class _StoredFile(BaseModel):
 
 def sweeps_to_json(sweeps: Iterable[Sweep], *, details: Mapping[str, Any] | None = None) -> str:
     """The text of a sweeps file. `details` records how they were made: `complete` and `wrong` hold for them all."""
+    fields = _StoredSweep.model_fields
     stored = [
-        {name: getattr(sweep, name) for name in _StoredSweep.model_fields if hasattr(sweep, name)}
+        {name: value for name, value in vars(sweep).items() if name in fields and (name, value) not in _LEFT_OUT}
         | {"sizes_bytes": [round(size) for size in sweep.sizes], "times_s": sweep.times.tolist()}
         for sweep in sweeps
     ]

@@ -1,23 +1,21 @@
 """A measured sweep, where it ran, and what the calibrated model expects of it."""
 
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
 from coursekit.collectives import Prediction, Sweep, predict, predict_times
 from coursekit.diagnosis.findings import Evidence
-from coursekit.diagnosis.hardware import Hardware
+from coursekit.diagnosis.hardware import ON_GPUS, Hardware
 from coursekit.errors import InputError
-from coursekit.provenance import Origin
 from coursekit.quantities import Floats
 from coursekit.readers import NcclTestsRun, Record
 from coursekit.readers.lines import plural
 from coursekit.units import format_rate, format_size
 
 LARGE = 32 * 2**20  # bytes from which a time says more about bandwidth than about latency
-ON_GPUS = (Origin.NCCL, Origin.PUBLISHED, Origin.MODEL)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,9 +27,12 @@ class Comparison:
     @cached_property
     def hosts(self) -> Counter[str]:
         """The ranks on each host, in rank 0's group. Empty unless every rank is listed."""
-        devices = self.record.devices if isinstance(self.record, NcclTestsRun) else []
-        ranks = {device.rank: device.host for device in devices if device.group == devices[0].group}
-        return Counter(ranks.values() if len(ranks) == self.sweep.ranks else ())
+        return self.record.ranks_on_hosts if isinstance(self.record, NcclTestsRun) else Counter()
+
+    @property
+    def where(self) -> str:
+        """The host, for a run on one or two."""
+        return " and ".join(self.hosts) if 0 < len(self.hosts) <= 2 else self.record.host
 
     @cached_property
     def shares_nodes(self) -> bool:
@@ -41,7 +42,7 @@ class Comparison:
     def nodes(self) -> int:
         """As listed, or else as few as would hold the ranks."""
         size = self.hardware.system.gpus_per_node if self.hardware else 8
-        return len(self.hosts) or -(-(self.sweep.ranks or 1) // size)
+        return self.sweep.nodes or -(-(self.sweep.ranks or 1) // size)
 
     @property
     def name(self) -> str:
@@ -91,10 +92,18 @@ class Comparison:
         line = min(rows, key=lambda row: abs(row.timing.time - time)).line if rows else self.record.line
         column = "busbw" if self.sweep.bus_factor else "algbw"
         text = f"{column} {format_rate(self.busbw[index])} at {format_size(size, binary=True)} ({self.sweep.origin})"
-        return Evidence(self.record.source, line, text)
+        return Evidence(self.record.source, line, f"{self.where}: {text}" if self.where else text)
 
 
 def main_sweep(record: Record) -> Sweep | None:
-    """A run may time many types and ops. The fastest says most about the links."""
-    sweeps = [sweep for whole in record.sweeps if len(sweep := whole.between(1))]
+    """Of a run's types and ops, the fastest says most about the links. Of a size's repeats, the slowest does."""
+    sweeps = [_slowest_repeats(sweep) for whole in record.sweeps if len(sweep := whole.between(1))]
     return max(sweeps, key=lambda sweep: float(sweep.algbw.max()), default=None)
+
+
+def _slowest_repeats(sweep: Sweep) -> Sweep:
+    """In order of size."""
+    sizes, places = np.unique(sweep.sizes, return_inverse=True)
+    times = np.zeros(len(sizes))
+    np.maximum.at(times, places, sweep.times)
+    return replace(sweep, sizes=sizes, times=times)

@@ -13,11 +13,18 @@ from coursekit.diagnosis.case import Case
 from coursekit.diagnosis.findings import SEVERITIES, Finding, cite, finding, shortened
 from coursekit.diagnosis.gathering import Gathered, Input
 from coursekit.diagnosis.rules import RULES
-from coursekit.diagnosis.saving import save
+from coursekit.errors import InputError, whole_number
 from coursekit.readers import Record
 from coursekit.readers.lines import plural
 
 _MOST_ALIKE = 5  # findings of one rule and severity, before they are folded into one
+# What may be by design is the likely cause once a sweep has shown that the machine is slow.
+_CAUSES = {
+    "slow-scale-up": ("p2p-off", "missing-nvlinks"),
+    **dict.fromkeys(
+        ["slow-network", "one-nic"], ("sockets", "no-gpudirect", "one-nic", "missing-adapter", "slow-port")
+    ),
+}
 
 
 @dataclass(frozen=True, repr=False)
@@ -41,9 +48,11 @@ class Diagnosis:
         return tuple(each for each in self.findings if each.severity == "warning")
 
     def save_baseline(self, path: textfiles.FilePath) -> None:
-        """Keep these measurements, for `diagnose(..., baseline=path)` to compare later ones with."""
-        text = baselines.baseline_of(self._case).model_dump_json(indent=1) + "\n"
-        save(path, text, mark=baselines.FORMAT, what="a baseline")
+        """Keep these measurements for `diagnose(..., baseline=path)` to compare with. A fault forbids it."""
+        if self.faults:
+            cause = f"a baseline must be of a healthy machine, and there is a fault: {self.faults[0].title}"
+            raise InputError(f"{textfiles.display_name(path)}: nothing was saved: {cause}.")
+        baselines.save_baseline(self._case, path)
 
     @property
     def _overview(self) -> list[str]:
@@ -52,9 +61,12 @@ class Diagnosis:
             return ["Nothing was judged: there was no output to read."]
         counts = Counter(each.severity for each in self.findings)
         found = [plural(counts[severity], severity) for severity in SEVERITIES[:2] if counts[severity]]
-        verdict = f"Found {' and '.join(found)}." if found else "Found no fault in what these files show."
-        if gaps := sum(each.rule == "not-judged" for each in self.findings):
-            verdict += f" {plural(gaps, 'note')} {'says' if gaps == 1 else 'say'} what could not be judged."
+        gaps = sum(each.rule == "not-judged" for each in self.findings)
+        unjudged = f"{plural(gaps, 'note')} {'says' if gaps == 1 else 'say'} what could not be read or judged."
+        if found:
+            verdict = f"Found {' and '.join(found)}." + f" {unjudged}" * bool(gaps)
+        else:
+            verdict = f"Not shown to be healthy: {unjudged}" if gaps else "Found no fault in what these files show."
         kinds = ", ".join(f"{kind} ({count:,})" for kind, count in Counter(each.kind for each in self.records).items())
         hardware = self._case.hardware
         return [verdict, f"Read: {kinds}.", *([f"Hardware: {hardware}."] if hardware else [])]
@@ -80,11 +92,13 @@ def diagnose(
     system: str | os.PathLike[str] | specs.System | None = None,
     baseline: textfiles.FilePath | None = None,
     this_node: bool = False,
+    nodes: int | None = None,
 ) -> Diagnosis:
     """What is wrong, going by any mix of files, folders, pasted text, records and sweeps (chapter 13).
 
     A string with a line break in it is pasted text. With no inputs, or with `this_node`, the tools installed here are
     asked too. `system` is an id or a cluster file; without it the hardware is inferred where the inputs show it.
+    `nodes` is for sweeps that do not say how many they ran on.
     """
     stated = None if system is None else specs.system(system)
     before = None if baseline is None else baselines.read_baseline(baseline)
@@ -92,15 +106,24 @@ def diagnose(
     gathered.add(inputs)
     if this_node or not inputs:
         gathered.add_this_node()
-    case = Case(tuple(gathered.records), stated)
+    nodes = None if nodes is None else whole_number(nodes, "nodes")
+    case = Case(tuple(gathered.records), stated, nodes, this_node=this_node or not inputs)
     findings = [each for rule in RULES for each in rule(case)]
     if before:
         findings += baselines.check(case, before)
     findings += _unremarkable(case, findings)
-    if unread := [line for record in case.records for line in cite(record, *record.unread)]:
-        findings.append(finding("note", "not-judged", "Some lines looked like data and could not be read", unread))
-    findings = sorted(_folded(findings + gathered.findings), key=lambda each: SEVERITIES.index(each.severity))
-    return Diagnosis(tuple(findings), case, before)
+    findings = _with_causes(findings) + gathered.findings
+    return Diagnosis(tuple(sorted(_folded(findings), key=lambda each: SEVERITIES.index(each.severity))), case, before)
+
+
+def _with_causes(findings: list[Finding]) -> list[Finding]:
+    """If the first fault is only a slow sweep, the warning that best explains it becomes the first fault."""
+    first = next((index for index, each in enumerate(findings) if each.severity == "fault"), None)
+    for rule in () if first is None else _CAUSES.get(findings[first].rule, ()):
+        for cause in findings[:first]:
+            if (cause.severity, cause.rule) == ("warning", rule):
+                return [replace(each, severity="fault") if each is cause else each for each in findings]
+    return findings
 
 
 def _unremarkable(case: Case, findings: list[Finding]) -> list[Finding]:

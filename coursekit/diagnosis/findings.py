@@ -36,7 +36,7 @@ class Evidence(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Finding:
-    """A `fault` is broken beyond reasonable doubt, a `warning` may be by design, and a `note` only informs."""
+    """A `fault` is broken, or fails a check that was asked for. A `warning` may be by design. A `note` informs."""
 
     severity: Severity
     rule: str
@@ -46,6 +46,7 @@ class Finding:
     causes: tuple[str, ...]  # likeliest first
     command: str  # the next one to run; may be empty
     chapter: int
+    ranks: tuple[int, ...] = ()  # those at fault, where the files show it
 
     @property
     def reading(self) -> str:
@@ -62,6 +63,7 @@ class Finding:
         """The finding as `coursekit diagnose --json` prints it."""
         return vars(self) | {
             "evidence": [each._asdict() for each in self.evidence],
+            "ranks": list(self.ranks),
             "causes": list(self.causes),
             "chapter_title": CHAPTERS[self.chapter],
             "advice": self.advice,

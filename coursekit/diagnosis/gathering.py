@@ -10,12 +10,12 @@ from typing import TypeAlias
 
 from coursekit import readers, textfiles
 from coursekit.collectives import Sweep
-from coursekit.diagnosis.findings import Evidence, Finding, finding
-from coursekit.diagnosis.saving import is_report
+from coursekit.diagnosis.findings import Evidence, Finding, Severity, finding
 from coursekit.errors import InputError
 from coursekit.readers import Record
 from coursekit.readers.lines import quoted
-from coursekit.readers.registry import UnrecognisedError
+from coursekit.readers.record import DamagedError
+from coursekit.readers.registry import AlarmingError, UnrecognisedError
 from coursekit.readers.saved_sweeps import SavedSweep
 
 Input: TypeAlias = "textfiles.FilePath | Record | Sweep | Iterable[Input]"
@@ -24,6 +24,7 @@ MAX_FILES = 10_000
 # They only read, and need no privileges.
 COMMANDS = ("nvidia-smi topo -m", "nvidia-smi nvlink --status", "ibstat", "ibv_devinfo -v")
 TOOL_TIMEOUT = 30.0
+REPORT_MARK = '<meta name="generator" content="coursekit diagnose'
 
 
 @dataclass
@@ -60,16 +61,22 @@ class Gathered:
             if len(paths) > MAX_FILES:
                 raise InputError(f"{name}: more files than the limit of {MAX_FILES:,}. Name a smaller folder.")
         for path in sorted(filter(os.path.isfile, paths)):
-            if is_report(path):  # it quotes the logs of its day, whose faults may since have been mended
+            # A report quotes the logs of its day, whose faults may since have been mended.
+            if begins_with(path, REPORT_MARK) or begins_with(path, '"coursekit-baseline"'):
                 continue
             source = textfiles.display_name(path)
             try:
                 self.records += readers.read(path)
             except InputError as error:
-                why = (
-                    "not recognised" if isinstance(error, UnrecognisedError) else str(error).removeprefix(f"{source}: ")
-                )
-                skipped.append(Evidence(source, None, why))
+                evidence = [Evidence(source, None, str(error).removeprefix(f"{source}: "))]
+                if isinstance(error, DamagedError):
+                    self.findings.append(finding("fault", "incomplete-run", f"{source} is damaged", evidence))
+                elif isinstance(error, AlarmingError):
+                    self.findings.append(finding("warning", "unread-lines", f"{source} reports an error", evidence))
+                else:
+                    skipped += (
+                        [Evidence(source, None, "not recognised")] if isinstance(error, UnrecognisedError) else evidence
+                    )
         if len(self.records) == before:
             raise InputError(f"{name}: this folder holds no output that coursekit can read.")
         if skipped:
@@ -84,15 +91,28 @@ class Gathered:
                 continue
             output, failure = _run([path, *arguments])
             try:
-                self.records += readers.read_text(output, source=command)
+                records = readers.read_text(output, source=command)
             except InputError:
-                if failure:
-                    evidence = [Evidence(command, None, quoted(f"{failure}. {output}"))]
-                    self.findings.append(finding("warning", "tool-failed", f"{command} failed", evidence))
-                else:
-                    silent.append(Evidence(command, None, quoted(output) or "it printed nothing"))
+                records = []
+            self.records += records
+            if failure:
+                evidence = [Evidence(command, None, quoted(f"{failure}. {output[-180:]}"))]
+                # A laptop may have the tool and no device. One that hangs has a sick one.
+                severity: Severity = "fault" if failure.startswith("No answer") else "warning"
+                self.findings.append(finding(severity, "tool-failed", f"{command} failed", evidence))
+            elif not records:
+                silent.append(Evidence(command, None, quoted(output) or "it printed nothing"))
         if silent:
             self.findings.append(finding("note", "not-judged", "Some tools on this node have nothing to show", silent))
+
+
+def begins_with(path: Path, mark: str) -> bool:
+    """Whether `mark` is near the file's start."""
+    try:
+        with path.open("rb") as file:
+            return mark.encode() in file.read(1000)
+    except OSError:
+        return False
 
 
 def _run(command: list[str]) -> tuple[str, str]:

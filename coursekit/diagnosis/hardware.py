@@ -1,17 +1,19 @@
 """What the files show of the hardware. All the files of one diagnosis are taken to come from one kind of node."""
 
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from coursekit import specs
+from coursekit.diagnosis.nics import GBPS, Nics
+from coursekit.provenance import Origin
 from coursekit.readers import NcclTestsRun, Record, Trace
 from coursekit.readers.nvlink_status import NvlinkStatus
-from coursekit.readers.ports import Ports
-from coursekit.units import GB
+from coursekit.readers.saved_sweeps import SavedSweep
+from coursekit.specs.hardware import Calibration
 
-GBPS = GB / 8  # bytes per second in 1 Gb/s
+ON_GPUS = (Origin.NCCL, Origin.PUBLISHED, Origin.MODEL)
+HEALTHY = (0.7, 1.4)  # shares of the model's bandwidth for large messages
 
 # As drivers name them. Cards such as "H100 PCIe" and "H200 NVL" are wired in too many ways to be matched.
 _SYSTEMS = {
@@ -38,15 +40,16 @@ _NVLINK_GENERATIONS = {
 }
 
 
-class Nics(NamedTuple):
-    per_node: int
-    bandwidth: float  # of each, in bytes per second
+_MODEL = re.compile(r"\b(?:[A-Z]{1,2}\d{2,3}[A-Z]?|(?<=RTX )\d{4}|(?<=RTX PRO )\d{4}|A\d{4}|[LT]4)\b")
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """What a node should have. Its ports can raise that, but only a cluster file can lower it."""
+
     system: specs.System
     stated: bool  # by the user, and not inferred
+    described: bool  # in a cluster file
     network_known: bool  # and not merely that of the vendor's reference design
 
     def __str__(self) -> str:
@@ -56,9 +59,20 @@ class Hardware:
         return f"{system.name} ({basis}), {'with' if self.network_known else 'assuming'} NICs of {network}"
 
 
-def stated_hardware(system: specs.System) -> Hardware:
-    is_catalogued = system.id in specs.table("systems").rows and system == specs.system(system.id)
-    return Hardware(system, stated=True, network_known=not is_catalogued)
+def stated_hardware(system: specs.System, nics: Nics | None) -> Hardware:
+    if system.id in specs.table("systems").rows and system == specs.system(system.id):
+        return _with_ports(system, nics, stated=True)
+    usable = replace(system, calibration=Calibration()) if was_calibrated_sick(system) else system
+    return Hardware(usable, stated=True, described=True, network_known=True)
+
+
+def was_calibrated_sick(system: specs.System) -> bool:
+    return min(system.calibration.scale_up_bandwidth, system.calibration.network_bandwidth) < least_healthy(system)
+
+
+def least_healthy(system: specs.System) -> float:
+    """PCIe servers are wired in so many ways that a sound one may get a small share of the model."""
+    return 0.2 if system.scale_up_kind == "pcie" else HEALTHY[0]
 
 
 def inferred_hardware(gpu_names: Iterable[str], nics: Nics | None) -> Hardware | None:
@@ -66,10 +80,21 @@ def inferred_hardware(gpu_names: Iterable[str], nics: Nics | None) -> Hardware |
     ids = {_match(name, _SYSTEMS) for name in gpu_names}
     if len(ids) != 1 or (system_id := ids.pop()) is None:
         return None
-    system = specs.system(system_id)
-    if nics:
-        system = replace(system, nics_per_node=min(nics.per_node, system.gpus_per_node), nic_bandwidth=nics.bandwidth)
-    return Hardware(system, stated=False, network_known=bool(nics))
+    return _with_ports(specs.system(system_id), nics, stated=False)
+
+
+def _with_ports(system: specs.System, nics: Nics | None, *, stated: bool) -> Hardware:
+    if nics is None or nics.total < 0.99 * system.nics_per_node * system.nic_bandwidth:
+        return Hardware(system, stated, described=False, network_known=False)
+    # A ninth port serves storage, and sixteen are two to a GPU.
+    count = min(nics.ports, system.gpus_per_node)
+    system = replace(system, nics_per_node=count, nic_bandwidth=nics.bandwidth * (nics.ports // count))
+    return Hardware(system, stated, described=False, network_known=True)
+
+
+def gpu_models(names: Iterable[str]) -> set[str]:
+    """Such as H100, from a driver's name for it or a sweep's description."""
+    return {model for name in names for model in _MODEL.findall(name)}
 
 
 def gpu_names(records: Iterable[Record]) -> set[str]:
@@ -81,24 +106,20 @@ def gpu_names(records: Iterable[Record]) -> set[str]:
             names |= {gpu.name for gpu in record.gpus}
         elif isinstance(record, Trace):
             names.add(record.device or "")
+        elif isinstance(record, SavedSweep) and record.sweep.origin in ON_GPUS:
+            names |= {record.sweep.description} if gpu_models([record.sweep.description]) else set()
     return names - {""}
-
-
-def fastest_nics(records: Sequence[Record]) -> Nics | None:
-    """A node's fastest active ports. Slower ones usually serve storage."""
-    listings = [
-        [port.rate for port in record.ports if port.active and port.rate]
-        for record in records
-        if isinstance(record, Ports)
-    ]
-    fastest = [Nics(rates.count(max(rates)), max(rates) * GBPS) for rates in listings if rates]
-    return max(fastest, key=lambda nics: (nics.bandwidth, nics.per_node), default=None)
 
 
 def nvlinks_of(gpu_name: str) -> int | None:
     """How many links a GPU of this name always has wired. None where that depends on the server."""
     generation = _match(gpu_name, _NVLINK_GENERATIONS)
     return round(float(specs.table("nvlink")[generation, "links"])) if generation else None
+
+
+def nvlink_rate_of(gpu_name: str) -> float | None:
+    generation = _match(gpu_name, _NVLINK_GENERATIONS)
+    return float(specs.table("nvlink")[generation, "link_bandwidth"]) if generation else None
 
 
 def _match(name: str, table: dict[str, str]) -> str | None:

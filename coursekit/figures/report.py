@@ -2,14 +2,17 @@
 
 import base64
 from html import escape
+from pathlib import Path
 
 from matplotlib.figure import Figure
 
 from coursekit import __version__, textfiles
 from coursekit.diagnosis import Diagnosis
-from coursekit.diagnosis.saving import REPORT_MARK, save
+from coursekit.diagnosis.gathering import REPORT_MARK, begins_with
+from coursekit.errors import InputError
 from coursekit.figures.report_plots import plots
 from coursekit.figures.style import as_png, styled
+from coursekit.saving import write_whole
 
 _MOST_RECORDS = 200
 _STYLE = """
@@ -38,14 +41,17 @@ def report(diagnosis: Diagnosis) -> str:
 {diagnosis._repr_html_()}
 {"<h2>Plots</h2>" * bool(figures)}{figures}
 <h2>What was read</h2><details><summary>Each record</summary><pre>{records}</pre></details>
-<footer><p>Written by coursekit {__version__}. A fault is broken beyond reasonable doubt, a warning may be by design,
-and a note only informs.</p></footer>
+<footer><p>Written by coursekit {__version__}. A fault is broken or fails a check that was asked for, a warning may be
+by design, and a note only informs.</p></footer>
 </body></html>
 """
 
 
 def save_report(diagnosis: Diagnosis, path: textfiles.FilePath) -> None:
-    save(path, report(diagnosis), mark=REPORT_MARK, what="a report")
+    file = Path(path).expanduser()
+    if file.is_file() and file.stat().st_size and not begins_with(file, REPORT_MARK):
+        raise InputError(f"{textfiles.display_name(path)}: this file exists and is not a report, so it was left alone.")
+    write_whole(path, report(diagnosis), make_folder=False)
 
 
 def _figure(figure: Figure, caption: str) -> str:

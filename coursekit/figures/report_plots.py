@@ -68,7 +68,7 @@ def _sweeps(runs: list[Comparison], diagnosis: Diagnosis) -> Plot:
         sizes = np.geomspace(first.sweep.sizes.min(), min(first.sweep.sizes.max(), first.prediction.size * 4), 80)
         axes.plot(sizes, sizes / first.model_times(sizes) * factor, "--", color=COLOURS[1], label="model, if healthy")
         caption += f". The model is of {first.hardware}"
-    if diagnosis._baseline and (before := diagnosis._baseline.sweeps.get(sweep_name(first))):
+    if diagnosis._baseline and (before := diagnosis._baseline.times_for(first)):
         sizes, times = np.array(sorted(before.items()), dtype=float).T
         axes.plot(sizes, sizes / times * factor, "s:", color=COLOURS[2], ms=4, label="baseline")
     size_axis(axes.xaxis)

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from math import inf
 from typing import ClassVar
 
 from coursekit.readers.lines import quoted, speaker
@@ -27,6 +28,10 @@ class Ibstat(Ports):
 
 class IbstatScanner(ListingScanner[PortListing]):
     cues = (r"ca:? +['\"]", r"ca type:", r"infiniband device '", r"port +0+: *(?=\n)", r"ibpanic: ")
+    familiar = (
+        r"\b(?:ca|switch):? +['\"]|infiniband device '|port +0+:|ibpanic: |\b(?:ca type|number of ports|version|guid"
+        r"|state|rate|lid|lmc|capability mask|link[ _]layer|default gid):"
+    )
 
     def feed(self, number: int, line: str) -> None:
         if not (found := _LINE.search(line)):
@@ -68,10 +73,16 @@ def _is_repeat(listing: PortListing, adapter: str, port_number: int) -> bool:
 
 
 def _note(port: Port, key: str, value: str, cited: Cited) -> bool:
-    """Whether the value made sense. A second one belongs to other output, and is left alone."""
+    """Whether the value made sense. Of two, from hosts whose lines are mixed with no prefix, the worse is kept."""
     fact = "physical_state" if key.startswith("phys") else key.replace(" ", "_")
     if fact in port.lines:
-        return True
+        other = Port(port.adapter, port.number, port.line)
+        if fact not in ("state", "rate") or not _note(other, key, value, cited):
+            return True  # another tool's
+        if (other.state and not other.active) or (other.rate or inf) < (port.rate or 0):
+            setattr(port, fact, getattr(other, fact))
+            port.lines[fact] = cited
+        return False
     if fact == "rate":
         port.rate = float(value) if re.fullmatch(r"\d{1,5}(?:\.\d{1,5})?", value) else None
     elif fact == "state":

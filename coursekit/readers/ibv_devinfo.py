@@ -30,6 +30,10 @@ class Devinfo(Ports):
 
 class DevinfoScanner(ListingScanner[PortListing]):
     cues = (r"hca_id:", r"phys_port_cnt:", r"active_mtu:", r"state: +port_", r"ib device(?:s found|s list|')")
+    familiar = (
+        r"(?:\b[a-z]+_\w+|\b(?:transport|port|state|gid\[[ 0]+\])):|\b[a-z0]+(?:_[a-z0]+)+ *$|ib device"
+        r"|(?:^|:) +(?:xrc|support|unknown flags: \w+) *$"
+    )
 
     def feed(self, number: int, line: str) -> None:
         if not (found := _LINE.search(line)):

@@ -26,6 +26,12 @@ _LAUNCHER_TAG = re.compile(r"\[\d{1,9}(?:,\d{1,9})?\](?:<std(?:out|err)>:?)?")
 
 # pdsh's `node7: `, srun's `3: ` and the tags above, after any timestamp. A time's own colons have no space after them.
 _SPEAKER = re.compile(r"(?<![\w:.-])([\w.-]{1,64}): |\[\d{1,9},(\d{1,9})\]<std|^\[(\d{1,9})\] ")
+# The same at the very start of a line, and the forms of kubectl, torchrun, Docker Compose and `grep -H`.
+_LABEL = re.compile(
+    r"[\s>]{0,40}(?:\[?(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d[\d.,:+Z-]{0,16}\]?\s{1,9})?"
+    r"(?:(\d{1,9}):\s|([A-Za-z][\w./@-]{0,200}|[\d.]{7,15}):[\s#]|([A-Za-z][\w.-]{0,64}\d) {1,40}\| "
+    r"|\[([\w.:-]{0,64}\d,\d{1,9}|\d{1,9}|[A-Za-z][\w./-]{0,200})\])"
+)
 _NUMBER = re.compile(r"(?:\d{1,19}(?:[.,]\d{1,20})?(?:e[+-]?\d\d)?|-?nan|inf)", re.ASCII | re.IGNORECASE)
 
 
@@ -59,6 +65,12 @@ def quoted(text: str, *, limit: int = 200) -> str:
 def speaker(prefix: str) -> str:
     """The host or rank that a launcher's prefix names, or "" if it names none."""
     found = _SPEAKER.search(prefix[:200])
+    return found[found.lastindex or 0] if found else label_of(prefix)
+
+
+def label_of(line: str) -> str:
+    """As `speaker`, for a whole line, whose own words may have colons after them."""
+    found = _LABEL.match(line)
     return found[found.lastindex or 0] if found else ""
 
 

@@ -33,7 +33,6 @@ class Gpu:
 @dataclass(frozen=True, kw_only=True, repr=False)
 class NvlinkStatus(Record):
     kind: ClassVar[str] = "nvlink-status"
-    host: str
     gpus: tuple[Gpu, ...]
 
     @property
@@ -63,6 +62,7 @@ class _Listing:
 
 class NvlinkScanner(ListingScanner[_Listing]):
     cues = (r"gpu +0+: ", r"link +0+: ")
+    familiar = r"gpu +0+: |link +0+: *(?:$|[0<&]|(?:in)?active|sleep)|links are inactive|support nvlink"
 
     @property
     def reach(self) -> int:

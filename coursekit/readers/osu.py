@@ -73,6 +73,8 @@ class _Run:
 
 class OsuScanner(Scanner):
     cues = (r"osu [^\n]{1,90} test", r"size +(?:b|mb/s|avg|lat|overall)", r"avg latency")
+    familiar = "|".join([*cues, r"(?:^|[ :\]])0+ +0+[.,]0|^\W*0+\.0+ *$|validation"])
+    opening = f"{_TITLE.pattern}|{_HEADER.pattern}"
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
@@ -104,8 +106,13 @@ class OsuScanner(Scanner):
         assert run.header is not None
         sized, is_rate = bool(run.header["size"]), bool(run.header["rate"])
         size = cells[0] if sized and isinstance(cells[0], int) else None
-        if sized and (size is None or (run.rows and size < (run.rows[-1].size or 0))):
-            return  # sizes only grow, so these are another program's numbers
+        if sized and size is None:
+            return
+        # Sizes grow, or come again in a slower run beside this one. Any others are another program's numbers.
+        if size is not None and run.rows and size < (run.rows[-1].size or 0):
+            is_row = len(cells) > 1 and is_measurement(cells[1])
+            if not is_row or all(row.size != size for row in run.rows[-200:]):
+                return
         if len(cells) <= sized or not is_measurement(value := cells[sized]):
             if len(words_of(line)) <= run.prefix_words + 2:
                 run.unread.append(UnreadLine(number, quoted(line)))

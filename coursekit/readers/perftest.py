@@ -38,6 +38,8 @@ class Perftest(Record):
     gpu_memory: bool
     rows: tuple[Row, ...]
     failures: tuple[Cited, ...]
+    has_header: bool
+    finished: bool  # the rule under the table was printed
 
     @property
     def bidirectional(self) -> bool:
@@ -83,6 +85,7 @@ class _Run:
     column: int | None = None  # the one to read
     unit: str = ""
     prefix_words: int = 0
+    finished: bool = False
 
 
 class PerftestScanner(Scanner):
@@ -94,6 +97,15 @@ class PerftestScanner(Scanner):
         r"of gpu buffer",
         r"port number 0+ state is",
     )
+    familiar = "|".join(
+        [
+            *cues,
+            r"(?:^|[ :\]])0+ +0+ +0+[.,]0|[a-z*)] +: \S|(?:address|gid|depth|requester|responder) ?:",
+            r"cpu frequency|cuda|rocm|pcie address|pid = |gpu buffer|completion with error|failed status|scnt=",
+            r"waiting for client|relax order|bw peak won",
+        ]
+    )
+    opening = f"{_TITLE.pattern}|{_HEADER.pattern}"
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
@@ -125,6 +137,8 @@ class PerftestScanner(Scanner):
             self._read_row(run, number, line, cells)
         elif run and not run.rows:
             run.settings |= {key.lower(): quoted(value) for key, value in _SETTING.findall(line)}
+        elif run and "-----" in line:
+            run.finished = True
         elif run and ("```" in line or line.lstrip().startswith("#")):
             run.column = None
 
@@ -157,7 +171,7 @@ class PerftestScanner(Scanner):
             run.unread.append(UnreadLine(number, quoted(line)))
 
     def finish(self) -> list[Record]:
-        if (run := self.run) and (run.rows or run.failures or run.unread or run.settings):
+        if (run := self.run) and (run.rows or run.failures or run.unread or run.settings or run.unit):
             record = Perftest(
                 source=self.source,
                 line=run.line,
@@ -167,6 +181,8 @@ class PerftestScanner(Scanner):
                 gpu_memory=self.gpu_memory,
                 rows=tuple(run.rows),
                 failures=tuple(run.failures),
+                has_header=bool(run.unit),
+                finished=run.finished,
             )
             self.records.append(record)
         self.run, self.gpu_memory, self.lines_in_run = None, False, 0

@@ -59,7 +59,6 @@ class PortListing:
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Ports(Record):
-    host: str
     ports: tuple[Port, ...]
     errors: tuple[Cited, ...]  # the tool's own
 

@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from coursekit.collectives import Sweep
+from coursekit.errors import InputError
 
 _MOST_UNREAD_SHOWN = 5
+
+
+class DamagedError(InputError):
+    """The text is a known tool's, and cannot be read."""
 
 
 class UnreadLine(NamedTuple):
@@ -23,6 +28,14 @@ class Cited(NamedTuple):
     text: str
 
 
+class Strays(NamedTuple):
+    """A file's lines that belong to no known tool. Prompts, comments and banners are not counted."""
+
+    number: int = 0
+    first: tuple[Cited, ...] = ()
+    alarming: tuple[Cited, ...] = ()  # those worded like errors
+
+
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Record(ABC):
     """One run of one tool. `str()` describes it in a few lines."""
@@ -31,6 +44,8 @@ class Record(ABC):
     source: str  # the file, as messages name it
     line: int  # where the record starts
     unread: tuple[UnreadLine, ...] = ()
+    host: str = ""  # the host or rank that the launcher's prefix or heading names
+    strays: Strays = Strays()  # on a file's first record  # noqa: RUF009
 
     @property
     @abstractmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -20,7 +21,9 @@ from coursekit.readers.nvlink_status import NvlinkScanner
 from coursekit.readers.osu import OsuScanner
 from coursekit.readers.perftest import PerftestScanner
 from coursekit.readers.record import Record
-from coursekit.readers.scanning import Scanner, scan
+from coursekit.readers.scanning import EachHost, Scanner, scan
+from coursekit.readers.strays import StrayFinder
+from coursekit.readers.system_errors import SystemErrorScanner
 from coursekit.readers.topo_matrix import MatrixScanner
 from coursekit.readers.topo_xml import TopologyXmlScanner
 from coursekit.readers.traces.events import MAX_TRACE_SIZE, start_of_trace
@@ -33,6 +36,10 @@ MAX_FILE_SIZE = 200 * MB
 
 class UnrecognisedError(InputError):
     """The text is no tool's that a reader knows."""
+
+
+class AlarmingError(UnrecognisedError):
+    """Nor is this, but it reports an error."""
 
 
 class JsonReader(NamedTuple):
@@ -56,6 +63,7 @@ SCANNERS: dict[str, type[Scanner]] = {
     "perftest": PerftestScanner,
     "OSU benchmarks": OsuScanner,
     "NCCL topology XML": TopologyXmlScanner,
+    "Xids and launchers' errors": SystemErrorScanner,
 }
 # Only text with every word of one of these is held whole and searched for JSON.
 _JSON_CUES = [('"nccl_version"',), ('"start_time"', '"args"', '"env"'), ('"algBw"',), ('"coursekit-sweeps"',)]
@@ -118,11 +126,20 @@ def _records(pieces: Iterator[str], source: str) -> list[Record]:
         content = (piece.encode(errors="replace") for piece in chain([next(pieces)[start:]], pieces))
         return [trace_from(content, source)]
     records: list[Record] = []
-    scanned = scan(_without_json(pieces, source, records), [scanner(source) for scanner in SCANNERS.values()])
-    if not (records or scanned):
-        known = "; ".join([*SCANNERS, "PyTorch profiler traces", *JSON_READERS])
-        raise UnrecognisedError(f"nothing in it was recognised. coursekit reads {known}.")
-    return sorted([*records, *scanned], key=lambda record: record.line)
+    scanners = {kind: EachHost(source, kind) if kind.opening else kind(source) for kind in SCANNERS.values()}
+    finder = StrayFinder(scanners)
+    scan(_without_json(pieces, source, records), list(scanners.values()), finder.look)
+    scanned = {kind: found for kind, scanner in scanners.items() if (found := scanner.finish())}
+    records = sorted(map(finder.with_host, chain(records, *scanned.values())), key=lambda record: record.line)
+    strays = finder.strays(scanned)
+    if records:
+        return [replace(records[0], strays=strays), *records[1:]]
+    if strays.alarming:
+        raise AlarmingError(
+            "nothing in it was recognised, and line {} reports an error: {}".format(*strays.alarming[0])
+        )
+    known = "; ".join([*SCANNERS, "PyTorch profiler traces", *JSON_READERS])
+    raise UnrecognisedError(f"nothing in it was recognised. coursekit reads {known}.")
 
 
 def _without_json(pieces: Iterator[str], source: str, records: list[Record]) -> Iterator[str]:

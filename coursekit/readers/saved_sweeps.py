@@ -11,7 +11,7 @@ from coursekit.collectives import Sweep, sweeps_from_json
 from coursekit.errors import InputError
 from coursekit.readers.embedded_json import Document
 from coursekit.readers.lines import plural, quoted
-from coursekit.readers.record import Record
+from coursekit.readers.record import DamagedError, Record
 from coursekit.units import GB, format_size
 
 KIND = "coursekit-sweeps"
@@ -30,6 +30,9 @@ class SavedSweep(Record):
         return {
             "rows": len(sweep),
             "ranks": sweep.ranks,
+            "nodes": sweep.nodes,
+            "finished": sweep.complete,
+            "failed": bool(sweep.wrong),
             "largest_size_bytes": round(sweep.sizes.max()) if len(sweep) else None,
             "peak_busbw": round(peak / GB, 2) if np.isfinite(peak) else None,
             "collective": sweep.collective,
@@ -64,13 +67,13 @@ def read_documents(documents: Sequence[Document], source: str) -> list[Record]:
     records: list[Record] = []
     for document in documents:
         if not document.whole:
-            raise InputError(f"line {document.line}: the sweeps file that starts here is damaged or cut short.")
+            raise DamagedError(f"line {document.line}: the sweeps file that starts here is damaged or cut short.")
         try:
             sweeps = sweeps_from_json(json.dumps(document.fields))
         except InputError as error:
-            raise InputError(f"line {document.line}: {error}") from None
+            raise DamagedError(f"line {document.line}: {error}") from None
         if not sweeps:
-            raise InputError(f"line {document.line}: this sweeps file holds no sweeps.")
+            raise DamagedError(f"line {document.line}: this sweeps file holds no sweeps.")
         records += [
             SavedSweep(source=source, line=document.line, sweep=replace(sweep, source=sweep.source or source))
             for sweep in sweeps

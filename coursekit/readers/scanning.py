@@ -3,10 +3,11 @@
 import re
 import string
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import ClassVar, Generic, TypeVar
 
-from coursekit.readers.lines import cleaned
+from coursekit.readers.lines import cleaned, label_of
 from coursekit.readers.record import Record
 
 NEARBY = 200  # lines of other output that may stand inside a table
@@ -24,7 +25,9 @@ class Scanner(ABC):
     starts with plain letters is searched for at about a gigabyte a second.
     """
 
-    cues: ClassVar[tuple[str, ...]]
+    cues: tuple[str, ...]
+    familiar: ClassVar[str]  # matches, in the sketch, any line that the tool prints when all is well
+    opening: ClassVar[str] = ""  # matches a line that starts a run, if several hosts' runs may be mixed
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -69,23 +72,61 @@ class ListingScanner(Scanner, Generic[_Listing]):
         return self.records
 
 
-def scan(pieces: Iterable[str], scanners: Sequence[Scanner]) -> list[Record]:
-    """Every scanner's records. Each piece of text ends where a line does."""
+class EachHost(Scanner):
+    """pdsh and srun mix the lines of runs on many hosts, so each prefix that starts a run gets a scanner of its own.
+
+    Any other line goes to the latest run: one job's ranks report their errors under their own prefixes.
+    """
+
+    def __init__(self, source: str, kind: type[Scanner]) -> None:
+        super().__init__(source)
+        self.kind, self.cues, self.opens = kind, kind.cues, re.compile(kind.opening, re.IGNORECASE)
+        self.latest = kind(source)
+        self.scanners: dict[str, Scanner] = {}
+
+    @property
+    def reach(self) -> int:
+        return self.latest.reach if len(self.scanners) < 2 else NEARBY * 100 * len(self.scanners)
+
+    def feed(self, number: int, line: str) -> None:
+        label = label_of(line)
+        if (label and label in self.scanners) or (self._may_switch(label) and self._opens(label, line)):
+            if label not in self.scanners:
+                self.scanners[label] = self.kind(self.source) if self.scanners else self.latest
+            self.latest = self.scanners[label]
+        self.latest.feed(number, line)
+
+    def _may_switch(self, label: str) -> bool:
+        return self.scanners.get(label) is not self.latest
+
+    def _opens(self, label: str, line: str) -> bool:
+        # A bare row starts a run only under a name, since `grep -n` puts a new number before each.
+        found = self.opens.search(line[:1000])
+        return found is not None and (found.lastgroup != "row" or label[:1].isalpha())
+
+    def finish(self) -> list[Record]:
+        if len(self.scanners) < 2:
+            return self.latest.finish()
+        return [replace(record, host=label) for label, each in self.scanners.items() for record in each.finish()]
+
+
+def scan(pieces: Iterable[str], scanners: Sequence[Scanner], look: Callable[[str, bytes, int], None]) -> None:
+    """Feed the scanners. Each piece ends where a line does, and `look` gets it with its sketch and first line."""
     first_line, last_cues = 1, [0] * len(scanners)
     for piece in pieces:
         text = cleaned(piece, first_line)
         sketch = text.encode("ascii", "replace").translate(_SKETCH)
         lines: list[str] = []
         for index, scanner in enumerate(scanners):
-            cued = sorted({line for cue in scanner.cues for line in _lines_with(cue, sketch)})
+            cued = sorted({line for cue in scanner.cues for line in lines_with(cue, sketch)})
             if cued or first_line - last_cues[index] <= scanner.reach:
                 lines = lines or (text.removesuffix("\n").split("\n") if text else [])
                 last_cues[index] = _feed(scanner, lines, cued, first_line, last_cues[index])
+        look(text, sketch, first_line)
         first_line += sketch.count(b"\n")
-    return [record for scanner in scanners for record in scanner.finish()]
 
 
-def _lines_with(cue: str, sketch: bytes) -> Iterator[int]:
+def lines_with(cue: str, sketch: bytes) -> Iterator[int]:
     line = counted = 0
     for found in re.finditer(f"{cue}[^\n]*".encode(), sketch):
         start = found.start()

@@ -25,7 +25,6 @@ _MOST_DEVICES = 512
 @dataclass(frozen=True, kw_only=True, repr=False)
 class TopoMatrix(Record):
     kind: ClassVar[str] = "topo-matrix"
-    host: str
     gpus: tuple[str, ...]
     nics: tuple[str, ...]
     paths: dict[tuple[str, str], str]
@@ -67,6 +66,10 @@ class _Listing:
 
 class MatrixScanner(ListingScanner[_Listing]):
     cues = (r"gpu0+ +(?:gpu0|nic0|cpu aff|x\b|nv0|pix|pxb|phb|node|sys|soc|[a-z]\w{1,20}0)",)
+    familiar = (
+        r"gpu0+ +(?:gpu0|nic0|cpu aff|[a-z]\w{1,20}0)|0\w* +(?:x|nv0+|pix|pxb|phb|node|sys|soc|c0c)\b|legend:"
+        r"|nic0+: |= +(?:self|connection trav)"
+    )
 
     def feed(self, number: int, line: str) -> None:
         words = words_of(_UNDERLINE.sub(" ", line[:10_000]).replace("**", ""))

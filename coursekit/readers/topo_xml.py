@@ -85,6 +85,8 @@ class TopologyXml(Record):
 
 class TopologyXmlScanner(Scanner):
     cues = (r"<system[ >]", r"<!entity")
+    familiar = r"</?(?:system|cpu|pci|gpu|nic|net|nvlink|xgmi|c0c|pcilink)\b"
+    opening = r"<system[ >]"
 
     def __init__(self, source: str) -> None:
         super().__init__(source)

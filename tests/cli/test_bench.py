@@ -11,8 +11,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from coursekit import cli, collectives, readers
+from coursekit.errors import InputError
 from coursekit.provenance import Origin
-from coursekit.runtime.benchmark import session
+from coursekit.runtime.benchmark import results, session
 from coursekit.runtime.benchmark.cases import Half, Row
 from coursekit.runtime.benchmark.request import parse_request
 
@@ -124,10 +125,29 @@ def test_a_dead_rank_keeps_the_finished_rows(bench, monkeypatch):
         return os._exit(9) if case.size > 8 else Row(case, Half(1, 0), Half(1, 0))
 
     monkeypatch.setattr(session, "measure_row", dies_at_the_second_size)
+    Path("out.json").write_text("earlier results")
     status, _, errors = bench("--ranks", "1", "-e", "32", "--json", "out.json")
+    assert Path("out.json.earlier").read_text() == "earlier results"
     assert status == 1
     assert "stopped after 1 of 3 rows: rank 0 exited with status 9" in errors
     assert json.loads(Path("out.json").read_text())["sweeps"][0]["sizes_bytes"] == [8]
+    (sweep,) = readers.read_sweeps("out.json")
+    assert (sweep.complete, sweep.nodes) == (False, 1)
+
+
+@pytest.mark.parametrize("room", [0, 1])
+def test_a_full_disk_leaves_the_earlier_file(bench, monkeypatch, room):
+    def write(path, content, **options):
+        if content.count(b"size_bytes") > room:
+            raise InputError("out.json: cannot write it: No space left on device.")
+        path.write_bytes(content)
+
+    monkeypatch.setattr(session, "measure_row", lambda rank, case, *_: Row(case, Half(1, 0), Half(1, 0)))
+    monkeypatch.setattr(results, "write_whole", write)
+    Path("out.json").write_text("earlier results")
+    status, _, errors = bench("--ranks", "1", "-e", "32", "--json", "out.json")
+    assert (status, "No space left" in errors) == (1, True)
+    assert {path.name: path.read_text() for path in Path().iterdir()} == {"out.json": "earlier results"}
 
 
 @pytest.mark.parametrize(
@@ -178,7 +198,7 @@ def test_sizes_run_from_first_to_last(first, extra, factor):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_an_interrupt_keeps_the_finished_rows(number):
     command = [sys.executable, "-m", "coursekit", "bench", "-b", "1K", "-e", "8M", "-i", "1K", "--json", "out.json"]
     with subprocess.Popen(
@@ -186,7 +206,7 @@ def test_an_interrupt_keeps_the_finished_rows(number):
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+        preexec_fn=lambda: signal.signal(number, signal.SIG_DFL),
     ) as process:
         next(line for line in process.stdout if not line.startswith("#"))
         family = psutil.Process(process.pid).children(recursive=True)
@@ -198,6 +218,18 @@ def test_an_interrupt_keeps_the_finished_rows(number):
     saved = json.loads(Path("out.json").read_text())
     assert (saved["details"]["complete"], saved["sweeps"][0]["sizes_bytes"][0]) == (False, 1024)
     assert not any(member.is_running() for member in family)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("end", [lambda process: process.stdout.close(), subprocess.Popen.kill], ids=["pipe", "kill"])
+def test_rows_outlast_a_closed_pipe_and_a_sudden_death(end):
+    command = [sys.executable, "-m", "coursekit", "bench", "-g", "1", "-e", "8M", "-i", "1K", "--json", "out.json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        next(line for line in process.stdout if "float" in line)
+        end(process)
+        assert process.wait(timeout=120) in (1, -signal.SIGKILL)
+    (sweep,) = readers.read_sweeps("out.json")
+    assert (sweep.complete, sweep.sizes[0]) == (False, 8)
 
 
 def test_a_rank_count_that_contradicts_torchrun_is_refused(bench, monkeypatch):

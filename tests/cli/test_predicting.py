@@ -13,6 +13,7 @@ from coursekit.collectives import Sweep, predict, predict_times, sweeps_to_json
 from coursekit.specs.hardware import Calibration
 
 H100 = specs.system("h100-sxm")
+HEALTHY = Log(bandwidth=400e9)
 HEADER = "system,nodes,collective,size_bytes"
 
 
@@ -34,7 +35,9 @@ def run(tmp_path, monkeypatch, capsys):
 def saved_sweep(system, nodes=1, origin="NCCL"):
     sizes = 4.0 ** np.arange(5, 17)
     times = predict_times("all_reduce", sizes, system, nodes=nodes)
-    return sweeps_to_json([Sweep(sizes=sizes, times=times, origin=origin, collective="all_reduce", ranks=8 * nodes)])
+    return sweeps_to_json(
+        [Sweep(sizes=sizes, times=times, origin=origin, collective="all_reduce", ranks=8 * nodes, nodes=nodes)]
+    )
 
 
 def test_estimate_explains_and_prints_json(run):
@@ -96,13 +99,45 @@ def test_refit_writes_a_fit_and_a_plot(run, tmp_path):
     assert (tmp_path / "fit.png").stat().st_size > 10_000
 
 
+SICK = replace(H100, calibration=Calibration(scale_up_bandwidth=0.19))
+
+
+@pytest.mark.parametrize(
+    ("log", "cause"),
+    [
+        (saved_sweep(SICK), "is 19% of what such hardware gives"),
+        (str(HEALTHY) + str(Log(bandwidth=230e9)), "of what such hardware gives"),
+        (str(HEALTHY).replace("Example GPU", "NVIDIA A100-SXM4-80GB"), "The GPUs are A100"),
+        ("\n".join([*HEALTHY.header(), *HEALTHY.rows(), *HEALTHY.footer()]), "nothing shows that this table is NCCL's"),
+        ("\n".join(HEALTHY.lines()[:-5]), "stopped before its last row"),
+        (saved_sweep(SICK).replace('"nodes": 1', '"nodes": null'), "Give --nodes"),
+    ],
+    ids=["sick", "sick beside sound", "other GPUs", "bare table", "cut short", "no nodes"],
+)
+def test_calibrate_refuses_what_is_no_standard_of_health(run, tmp_path, log, cause):
+    code, out, err = run("calibrate log --cluster lab.toml --base h100-sxm", log=log)
+    assert (code, out, (tmp_path / "lab.toml").exists()) == (2, "", False)
+    assert cause in err
+
+
+def test_calibrate_puts_ranks_on_the_nodes_that_they_ran_on(run):
+    sizes = 4.0 ** np.arange(5, 17)
+    times = predict_times("all_reduce", sizes, H100, nodes=2, gpus_per_node=4)
+    sweep = Sweep(sizes=sizes, times=times, origin="NCCL", collective="all_reduce", ranks=8)
+    command = "calibrate log --cluster lab.toml --base h100-sxm --dry-run"
+    assert "Give --nodes" in run(command, log=sweeps_to_json([sweep]))[2]
+    out = run(command, log=sweeps_to_json([replace(sweep, nodes=2)]))[1]
+    assert "network_bandwidth = 1.0" in out and "scale_up" not in out
+    too_fast_for_more = saved_sweep(H100, 4).replace('"nodes": 4', '"nodes": null')
+    assert "on 4 nodes" in run(command, log=too_fast_for_more)[1]
+
+
 def test_calibrate_recovers_a_slower_cluster(run):
-    truth = Calibration(launch=3, scale_up_bandwidth=0.8, network_latency=2, network_bandwidth=0.5)
+    truth = Calibration(launch=3, scale_up_bandwidth=0.8, network_latency=2, network_bandwidth=0.75)
     slow = replace(H100, calibration=truth)
-    code, _, err = run("calibrate a b --cluster lab.toml --base h100-sxm", a=saved_sweep(slow), b=saved_sweep(slow, 4))
+    code, _, _ = run("calibrate a b --cluster lab.toml --base h100-sxm", a=saved_sweep(slow), b=saved_sweep(slow, 4))
     assert code == 0
     assert vars(specs.system("lab.toml").calibration) == pytest.approx(vars(truth), rel=0.05)
-    assert "network_bandwidth is 50%" in err
     assert "Calibrated" in run("estimate all_gather 1GB --system lab.toml")[1]
 
 
@@ -110,22 +145,25 @@ def test_calibrate_recovers_a_slower_cluster(run):
 def test_calibrate_keeps_everything_else_in_the_file(run, tmp_path, encoding):
     text = '# Zoë’s\r\nbase = "h100-sxm" # ok\r\n\r\n[Calibration]\r\nnetwork_latency = 2 #!\r\nLaunch = 9 # why\r\n'
     (path := tmp_path / "lab.toml").write_bytes(text.encode(encoding))
-    assert run("calibrate log --cluster lab.toml --dry-run", log=str(Log()))[0] == 0
+    assert run("calibrate log --cluster lab.toml --dry-run", log=str(HEALTHY))[0] == 0
     assert path.read_bytes() == text.encode(encoding)
     assert run("calibrate log --cluster lab.toml")[0] == 0
     found = specs.system(path).calibration
     assert path.read_bytes().startswith(text.replace("= 9", f"= {found.launch}").encode(encoding))
-    assert predict("all_reduce", Log().sizes[-1], path).time == pytest.approx(Log().times[-1], rel=0.1)
+    assert predict("all_reduce", HEALTHY.sizes[-1], path).time == pytest.approx(HEALTHY.times[-1], rel=0.1)
 
 
 def test_large_sizes_alone_leave_the_latencies_as_they_were(run):
-    run("calibrate log --cluster lab.toml --base h100-sxm", log=str(Log(requested=(2**26, 2**28, 2**30))))
+    run(
+        "calibrate log --cluster lab.toml --base h100-sxm",
+        log=str(Log(bandwidth=400e9, requested=(2**26, 2**28, 2**30))),
+    )
     found = specs.system("lab.toml").calibration
     assert found == Calibration(scale_up_bandwidth=found.scale_up_bandwidth) != Calibration()
 
 
 def test_a_file_that_cannot_be_edited_is_left_alone(run, tmp_path):
     pasted = '```toml\nbase = "h100-sxm"\n```\n'
-    code, _, err = run("calibrate log --cluster lab.toml", log=str(Log()), **{"lab.toml": pasted})
+    code, _, err = run("calibrate log --cluster lab.toml", log=str(HEALTHY), **{"lab.toml": pasted})
     assert (code, (tmp_path / "lab.toml").read_text()) == (2, pasted)
     assert "launch = " in err

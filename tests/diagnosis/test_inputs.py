@@ -55,7 +55,7 @@ def test_this_nodes_tools_are_asked(install):
 def test_a_tool_that_hangs_is_given_up_on(install, monkeypatch):
     monkeypatch.setattr(gathering, "TOOL_TIMEOUT", 0.2)
     install("ibstat", "exec /bin/sleep 60")
-    assert "No answer" in diagnose().warnings[0].evidence[0].text
+    assert "No answer" in diagnose().faults[0].evidence[0].text
 
 
 def test_a_node_with_no_tools_is_not_called_healthy(install):
@@ -88,7 +88,7 @@ def test_a_baseline_shows_what_got_worse(baseline, tool, fault):
 
 @pytest.mark.parametrize("text", [sample("nccl-tests", "p2p-off"), sample("torch-trace")], ids=["other ranks", "trace"])
 def test_unlike_measurements_are_not_compared(baseline, text):
-    assert "The baseline holds nothing like this" in [each.title for each in diagnose(text, baseline=baseline)]
+    assert "The baseline holds nothing like this" in [each.title for each in diagnose(text, baseline=baseline).faults]
 
 
 def test_version_1_stays_readable(tmp_path):
@@ -110,11 +110,11 @@ def test_bad_baselines(baseline, change, cause):
 
 
 def test_saving_replaces_only_a_baseline(baseline, tmp_path):
-    result = diagnose(sample("ibstat"))
+    result, before = diagnose(sample("ibstat")), baseline.read_text()
     result.save_baseline(baseline)
-    assert json.loads(baseline.read_text())["sweeps"] == {}
+    assert json.loads(baseline.read_text()) == json.loads(before)
     (log := tmp_path / "run.log").write_text("precious")
-    for path, cause in [(log, "left alone"), (tmp_path, "not a file"), (tmp_path / "a" / "b", "cannot write")]:
+    for path, cause in [(log, "left alone"), (tmp_path, "a folder"), (tmp_path / "a" / "b", "cannot write")]:
         with pytest.raises(InputError, match=cause):
             result.save_baseline(path)
     assert log.read_text() == "precious"

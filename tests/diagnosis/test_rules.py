@@ -11,7 +11,7 @@ from coursekit.diagnosis.findings import CHAPTERS, all_advice
 
 EXPECTED = {
     "nccl-tests": "slow-network! slow-network! one-nic! slow-scale-up! falling-bandwidth wrong-values! run-failed! "
-    "no-rows separate-copies",
+    "no-rows! separate-copies",
     "nccl-tests-pairs": "slow-node! slow-pair",
     "nccl-debug": "sockets! no-gpudirect! one-nic p2p-off! shared-memory! rdma-timeout! rdma-error! unusable-adapter! "
     "memory-registration!",
@@ -20,7 +20,7 @@ EXPECTED = {
     "ibstat": "port-down! slow-port! no-subnet-manager!",
     "ibv-devinfo": "port-down! mtu",
     "perftest": "slow-link link-test-failed!",
-    "osu": "slow-link wrong-values!",
+    "osu": "slow-link! wrong-values!",
     "nccl-topo-xml": "missing-nvlinks pcie-bottleneck pcie-bottleneck",
     "torch-trace": "exposed-communication",
 }
@@ -55,12 +55,12 @@ def test_evidence_points_at_the_line():
     assert (text.split("\n")[line.line - 1].strip(), line.text) == ("Rate: 100", "mlx5_5 port 1: Rate: 100")
 
 
-def test_a_slow_network_is_a_fault_only_once_the_network_is_known():
+def test_only_a_cluster_file_excuses_a_small_network():
     slow = sample("nccl-tests", "one-nic")
-    assert alarms(slow) == ["one-nic"]
-    assert alarms(slow, sample("ibstat")) == ["one-nic!"]
+    assert alarms(slow) == alarms(slow, sample("ibstat")) == ["one-nic!"]
     one_port = "\n".join(sample("ibstat").split("\n")[:10])
-    assert alarms(slow, one_port) == alarms(slow, system=replace(specs.system("h100-sxm"), nics_per_node=1)) == []
+    assert alarms(slow, one_port) == ["missing-adapter!", "one-nic!"]
+    assert alarms(slow, one_port, system=replace(specs.system("h100-sxm"), nics_per_node=1)) == []
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_a_slow_network_is_a_fault_only_once_the_network_is_known():
     [
         (lambda text: text.replace("NVIDIA H100 80GB HBM3", "NVIDIA H100 PCIe"), "hardware is not known"),
         (lambda text: text.replace("Backend: model", "Backend: gloo"), "gloo timings"),
-        (lambda text: text[: text.index("   134217728")], "stops too soon"),
+        (lambda text: text[: text.index("   134217728")] + "# Avg bus bandwidth : 1\n", "stops too soon"),
     ],
 )
 def test_it_says_when_it_cannot_judge(change, why):
@@ -79,7 +79,13 @@ def test_it_says_when_it_cannot_judge(change, why):
 def test_two_gpus_of_a_four_gpu_board_are_not_at_fault():
     sizes = [2.0**power for power in range(20, 31)]
     times = collectives.predict_times("all_reduce", sizes, "a100-hgx4", gpus_per_node=2)
-    facts = {"origin": "model", "collective": "all_reduce", "ranks": 2, "description": "NVIDIA A100-SXM4-40GB"}
+    facts = {
+        "origin": "model",
+        "collective": "all_reduce",
+        "ranks": 2,
+        "nodes": 1,
+        "description": "NVIDIA A100-SXM4-40GB",
+    }
     assert alarms(collectives.Sweep(sizes=sizes, times=times, **facts)) == ["slow-scale-up"]
 
 

@@ -9,9 +9,10 @@ from scipy.optimize import least_squares
 from coursekit.collectives.nccl.layout import lay_out
 from coursekit.collectives.nccl.model import modelled_name, predict_times
 from coursekit.collectives.sweep import Sweep
-from coursekit.errors import InputError, whole_number
+from coursekit.errors import InputError
 from coursekit.quantities import Floats
 from coursekit.specs import System
+from coursekit.specs.hardware import Calibration
 from coursekit.units import MiB
 
 _INSIDE = ("launch", "scale_up_latency", "scale_up_bandwidth")
@@ -40,8 +41,7 @@ class PlacedSweep:
         return predicted / self.sweep.times
 
 
-def place(sweep: Sweep, system: System, nodes: int | None = None) -> PlacedSweep:
-    """Unless `nodes` says otherwise, the ranks filled as few nodes as they could."""
+def place(sweep: Sweep, system: System) -> PlacedSweep:
     if sweep.collective is None or sweep.ranks is None:
         missing = "--collective" if sweep.collective is None else "--ranks"
         raise InputError(f"it does not say which collective ran on how many ranks. Give {missing}.")
@@ -49,11 +49,23 @@ def place(sweep: Sweep, system: System, nodes: int | None = None) -> PlacedSweep
         raise InputError("one rank crosses no link, so there is nothing to calibrate.")
     if len(np.unique(sweep.sizes)) < _FEWEST_SIZES:
         raise InputError(f"a calibration needs {_FEWEST_SIZES} sizes or more. Run with -b 1K -e 1G -f 2.")
-    nodes = -(-sweep.ranks // system.gpus_per_node) if nodes is None else whole_number(nodes, "nodes")
+    if (nodes := sweep.nodes or _nodes_by_speed(sweep, sweep.collective, sweep.ranks, system)) is None:
+        raise InputError(f"it does not say how many nodes its {sweep.ranks} ranks were on. Give --nodes.")
     if sweep.ranks % nodes:
-        raise InputError(f"{sweep.ranks} ranks do not spread evenly over {nodes} nodes. Give --nodes.")
+        raise InputError(f"{sweep.ranks} ranks do not spread evenly over {nodes} nodes.")
     lay_out(system, nodes, sweep.ranks // nodes)
     return PlacedSweep(sweep, modelled_name(sweep.collective), nodes, sweep.ranks // nodes)
+
+
+def _nodes_by_speed(sweep: Sweep, collective: str, ranks: int, system: System) -> int | None:
+    """As few as hold the ranks, if the sweep is too fast to have run on any more."""
+    fewest, largest = -(-ranks // system.gpus_per_node), int(np.argmax(sweep.sizes))
+    more = next((nodes for nodes in range(fewest + 1, ranks + 1) if ranks % nodes == 0), None)
+    if more is None or not system.has_network or more > (system.nodes or more):
+        return fewest
+    spread = PlacedSweep(sweep, modelled_name(collective), more, ranks // more)
+    is_too_fast = spread.misses(replace(system, calibration=Calibration()))[largest] > 1 + 2 * _USUAL_MISS
+    return fewest if is_too_fast and sweep.sizes[largest] >= 32 * MiB else None
 
 
 def calibrate(system: System, sweeps: Sequence[PlacedSweep]) -> dict[str, float]:

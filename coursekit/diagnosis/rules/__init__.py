@@ -14,11 +14,14 @@ from coursekit.diagnosis.rules import (
     pairs,
     ports,
     runs,
+    system,
     transports,
+    unread,
 )
 
 # From the wires upwards: among findings of one severity, a cause then stands before its symptoms.
 RULES: tuple[Callable[[Case], Iterator[Finding]], ...] = (
+    system.check_gpus,
     nvlinks.check,
     ports.check,
     affinity.check,
@@ -26,7 +29,9 @@ RULES: tuple[Callable[[Case], Iterator[Finding]], ...] = (
     messages.check,
     transports.check,
     pairs.check,
+    system.check_processes,
     runs.check,
     bandwidth.check,
     overlap.check,
+    unread.check,
 )

@@ -6,12 +6,15 @@ import numpy as np
 
 from coursekit.collectives import Prediction
 from coursekit.diagnosis.case import Case
-from coursekit.diagnosis.comparison import LARGE, ON_GPUS, Comparison
+from coursekit.diagnosis.comparison import LARGE, Comparison
 from coursekit.diagnosis.findings import Evidence, Finding, Severity, finding
+from coursekit.diagnosis.hardware import HEALTHY, ON_GPUS
+from coursekit.diagnosis.nics import GBPS, Nics
+from coursekit.readers.lines import plural
 from coursekit.units import GB, format_rate
 
 # Shares of the model's bandwidth.
-WARNING_BELOW = 0.7
+WARNING_BELOW, DOUBT_ABOVE = HEALTHY
 FAULT_BELOW = 0.5
 FAULT_BELOW_IF_IN_DOUBT = 0.2  # where a healthy machine may differ from the one that the model assumes
 FALL = 0.7  # of the sweep's own peak
@@ -23,17 +26,17 @@ def check(case: Case) -> Iterator[Finding]:
     for run in case.comparisons:
         is_large = run.sweep.sizes.max() >= LARGE
         if run.prediction and is_large:
-            yield from _against_model(run, run.prediction)
+            yield from _against_model(run, run.prediction, case.nics)
         else:
-            yield from _without_model(run, is_large=is_large)
+            yield from _without_model(run, case.nics, is_large=is_large)
         if run.sweep.origin in ON_GPUS and run.sweep.ranks != 1:
             yield from _shape(run)
 
 
-def _against_model(run: Comparison, model: Prediction) -> Iterator[Finding]:
+def _against_model(run: Comparison, model: Prediction, nics: Nics | None) -> Iterator[Finding]:
     measured = float(run.busbw[run.best])
     share = measured / model.busbw
-    placement = f"{model.nodes:,} × {model.ranks // model.nodes} GPUs{'' if run.hosts else ' (assumed)'}"
+    placement = f"{model.nodes:,} × {model.ranks // model.nodes} GPUs{'' if run.sweep.nodes else ' (assumed)'}"
     expected = f"busbw {format_rate(model.busbw)} on {placement} of {run.hardware}"
     evidence = [run.row(run.best), Evidence("model", None, expected + "; extrapolated" * model.extrapolated)]
     title = f"{run.name} reaches {format_rate(measured)}, {share:.0%} of the model"
@@ -41,6 +44,11 @@ def _against_model(run: Comparison, model: Prediction) -> Iterator[Finding]:
         model.nodes > 1 and model.system.domain_size <= model.system.gpus_per_node
     )
     is_loose = crosses_network and model.collective == "sendrecv"  # one pair's path decides it
+    if share > DOUBT_ABOVE * (2 if is_loose else 1):
+        is_sure = run.hardware and run.hardware.stated and not _in_doubt(run, model)
+        title += ", so the hardware or the placement is not what the model was told"
+        yield finding("fault" if is_sure or share > 2 * DOUBT_ABOVE else "warning", "above-model", title, evidence)
+        return
     if share >= (FAULT_BELOW if is_loose else WARNING_BELOW):
         yield finding("note", "as-expected", title, evidence)
         system = model.system
@@ -51,7 +59,15 @@ def _against_model(run: Comparison, model: Prediction) -> Iterator[Finding]:
             title = "This all-reduce's busbw need not be the rate on any wire"
             yield finding("note", "above-line-rate", title, evidence[:1])
         return
-    severity: Severity = "fault" if _is_fault(run, model, measured) else "warning"
+    # With no list of ranks, each may have had a node to itself.
+    spread = None if run.sweep.nodes else run.predicted_on(model.ranks)
+    if spread and measured >= FAULT_BELOW * spread.busbw:
+        title += f", if it ran on {plural(model.nodes, 'node')}. On more nodes it might be healthy"
+        yield finding("warning", "unknown-placement", title, evidence)
+        return
+    is_sure = _is_fault(run, model, measured) or (crosses_network and _is_far_below(run, nics))
+    severity: Severity = "fault" if is_sure else "warning"
+    title += f" ({run.where})" * bool(run.where)
     if not crosses_network:
         yield finding(severity, "slow-scale-up", title, evidence)
     elif _is_one_nic(model, measured):
@@ -61,24 +77,36 @@ def _against_model(run: Comparison, model: Prediction) -> Iterator[Finding]:
 
 
 def _is_fault(run: Comparison, model: Prediction, measured: float) -> bool:
-    hardware, system = run.hardware, model.system
-    assert hardware is not None
-    if model.nodes > 1 and not (hardware.stated or hardware.network_known):
+    assert run.hardware is not None
+    if model.system.scale_up_kind == "pcie" and not run.hardware.stated:
         return False
-    if system.scale_up_kind == "pcie" and not hardware.stated:
-        return False
-    # With no list of ranks, each may have had a node to itself.
-    if not run.hosts and (spread := run.predicted_on(model.ranks)) and measured >= FAULT_BELOW * spread.busbw:
-        return False
-    # The same GPUs also come on four-GPU boards with no switch, and with other networks.
-    may_be_a_mesh = model.nodes == 1 and model.ranks <= 4 and not hardware.stated
-    in_doubt = (
+    return measured < model.busbw * (FAULT_BELOW_IF_IN_DOUBT if _in_doubt(run, model) else FAULT_BELOW)
+
+
+def _in_doubt(run: Comparison, model: Prediction) -> bool:
+    """The same GPUs also come on four-GPU boards with no switch, and with other networks."""
+    assert run.hardware is not None
+    may_be_a_mesh = model.nodes == 1 and model.ranks <= 4 and not run.hardware.stated
+    return (
         model.extrapolated
         or may_be_a_mesh
-        or model.collective == "sendrecv"
-        or (model.nodes > 1 and not hardware.network_known)
+        or (model.nodes > 1 and (model.collective == "sendrecv" or not run.hardware.network_known))
     )
-    return measured < model.busbw * (FAULT_BELOW_IF_IN_DOUBT if in_doubt else FAULT_BELOW)
+
+
+def _through_ports(run: Comparison, nics: Nics) -> float:
+    """The busbw that the listed ports allow. A ring's node sends as one; otherwise each GPU sends for itself."""
+    gpus = max((run.sweep.ranks or 0) // run.nodes, 1)
+    return min(nics.ports, gpus) * nics.bandwidth / (1 if run.sweep.collective in _RINGS else gpus)
+
+
+def _is_far_below(run: Comparison, nics: Nics | None) -> bool:
+    """Too slow for these ports, whatever the GPUs are and however they are wired."""
+    measured = run.busbw[run.best]
+    if nics is None or measured >= FAULT_BELOW_IF_IN_DOUBT * _through_ports(run, nics):
+        return False
+    is_wired_well = run.hardware is not None and run.hardware.system.scale_up_kind != "pcie"
+    return bool(is_wired_well or measured < FAULT_BELOW * nics.bandwidth)
 
 
 def _is_one_nic(model: Prediction, measured: float) -> bool:
@@ -86,7 +114,7 @@ def _is_one_nic(model: Prediction, measured: float) -> bool:
     return several and model.collective in _RINGS and 0.8 <= measured / model.system.nic_bandwidth <= 1.05
 
 
-def _without_model(run: Comparison, *, is_large: bool) -> Iterator[Finding]:
+def _without_model(run: Comparison, nics: Nics | None, *, is_large: bool) -> Iterator[Finding]:
     sweep, evidence = run.sweep, [run.row(run.best)]
     if sweep.origin not in ON_GPUS:
         why = f"{sweep.origin} timings say nothing about GPU links, so only a baseline applies"
@@ -94,6 +122,12 @@ def _without_model(run: Comparison, *, is_large: bool) -> Iterator[Finding]:
         why = "one rank crosses no link"
     elif not is_large:
         why = "it stops too soon to show the bandwidth. Run up to 8 GiB (-e 8G)"
+    elif run.nodes > 1 and nics and run.busbw[run.best] < FAULT_BELOW_IF_IN_DOUBT * _through_ports(run, nics):
+        ports = f"{plural(nics.ports, 'port')} of {nics.bandwidth / GBPS:g} Gb/s"
+        title = f"{run.name} reaches {format_rate(run.busbw[run.best])}, over ports worth {format_rate(nics.total)}"
+        severity: Severity = "fault" if _is_far_below(run, nics) else "warning"
+        yield finding(severity, "slow-network", title, [*evidence, Evidence("the listing", None, ports)])
+        return
     elif run.nodes > 1 and sweep.collective in _RINGS and run.busbw[run.best] < SOCKET_SPEED:
         title = f"{run.name} reaches {format_rate(run.busbw[run.best])}, which is the speed of TCP and not of RDMA"
         yield finding("warning", "slow-network", title, evidence)

@@ -6,12 +6,13 @@ from statistics import median
 from typing import NamedTuple
 
 from coursekit.diagnosis.case import Case
-from coursekit.diagnosis.comparison import LARGE, ON_GPUS
-from coursekit.diagnosis.findings import Evidence, Finding, cite, finding, listed
+from coursekit.diagnosis.comparison import LARGE
+from coursekit.diagnosis.findings import Evidence, Finding, Severity, cite, finding, listed
+from coursekit.diagnosis.hardware import ON_GPUS
 from coursekit.readers import NcclTestsRun
 from coursekit.units import format_rate
 
-SLOW = 0.8  # of a typical run's bandwidth
+SLOW, VERY_SLOW = 0.8, 0.5  # of a typical run's bandwidth
 MOST_OF_ITS_RUNS = 0.75
 
 
@@ -19,12 +20,13 @@ class _Result(NamedTuple):
     hosts: frozenset[str]
     busbw: float  # 0 for a run that failed
     evidence: Evidence
+    is_copy: bool = False  # it ran beside others, on hosts not known, and the model cannot judge it
 
 
 def check(case: Case) -> Iterator[Finding]:
     blamed: dict[str, Finding] = {}
     for name, results in _like_runs(case):
-        if len({result.hosts for result in results}) < 3:
+        if len({result.hosts for result in results}) < 2 and not any(result.is_copy for result in results):
             continue
         # One bad node of three spoils two pairs of three, so the typical run is sought among the faster half.
         rates = sorted(result.busbw for result in results)
@@ -36,15 +38,17 @@ def check(case: Case) -> Iterator[Finding]:
             count = sum(suspect in result.hosts for result in results)
             where = f"in {len(own)} of its {count} runs" if count > 1 else "beside its peers"
             title = f"Node {suspect} {'is slow' if any(result.busbw for result in own) else 'fails'} {where}"
-            is_sure = len(own) == count > 1
+            is_sure = len(own) == count and (count > 1 or own[0].busbw < VERY_SLOW * typical)
             evidence = [usual, *(result.evidence for result in own)]
             if suspect not in blamed or (is_sure and blamed[suspect].severity != "fault"):
                 blamed[suspect] = finding("fault" if is_sure else "warning", "slow-node", title, evidence, host=suspect)
             results, slow = ([each for each in group if suspect not in each.hosts] for group in (results, slow))
         if slow := [result for result in slow if result.busbw]:
-            names = listed("+".join(sorted(result.hosts)) for result in slow)
+            names = listed("+".join(sorted(result.hosts)) or "one of the hosts" for result in slow)
+            is_sure = any(result.is_copy and result.busbw < VERY_SLOW * typical for result in slow)
+            severity: Severity = "fault" if is_sure else "warning"
             yield finding(
-                "warning", "slow-pair", f"{name} is slow on {names}", [usual, *(each.evidence for each in slow)]
+                severity, "slow-pair", f"{name} is slow on {names}", [usual, *(each.evidence for each in slow)]
             )
     yield from blamed.values()
 
@@ -74,12 +78,13 @@ def _like_runs(case: Case) -> Iterator[tuple[str, list[_Result]]]:
     key: tuple[object, ...]
     for run in case.comparisons:
         largest = run.sweep.sizes.max()
-        if 1 <= len(run.hosts) <= 2 and largest >= LARGE and run.sweep.origin in ON_GPUS and run.sweep.ranks != 1:
+        is_copy = isinstance(run.record, NcclTestsRun) and run.record.copies > 1 and run.prediction is None
+        hosts = frozenset(run.hosts or filter(None, [run.record.host]))
+        is_timed = largest >= LARGE and run.sweep.origin in ON_GPUS and run.sweep.ranks != 1
+        if is_timed and (is_copy or 1 <= len(hosts) <= 2):
             summary = run.record.summary
-            key = (summary["collective"], summary["ranks"], len(run.hosts), tuple(summary["devices"]), largest)
-            row = run.row(run.best)
-            row = row._replace(text=f"{' and '.join(run.hosts)}: {row.text}")
-            groups[key].append(_Result(frozenset(run.hosts), float(run.busbw[run.best]), row))
+            key = (summary["collective"], run.sweep.ranks, len(hosts), tuple(summary.get("devices", ())), largest)
+            groups[key].append(_Result(hosts, float(run.busbw[run.best]), run.row(run.best), is_copy))
             names[key] = run.name
     for failed in case.of(NcclTestsRun):
         if failed.errors and not failed.rows:

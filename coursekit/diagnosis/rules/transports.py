@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 
 from coursekit.diagnosis.case import Case
 from coursekit.diagnosis.findings import Finding, Severity, cite, finding, listed
@@ -21,7 +22,7 @@ def check(case: Case) -> Iterator[Finding]:
             hosts[process.host].append(process)
         # NCCL_HOSTID makes the ranks of one machine pass for separate nodes.
         pretends = len(log.hosts) == 1 and "NCCL_HOSTID" in log.variables
-        crosses_nodes = (log.nodes > 1 or any(path.transport == "NET" for path in log.paths)) and not pretends
+        crosses_nodes = _crosses_nodes(log) and not pretends
         on_sockets = [each.network for each in log.processes if each.network and each.network.text == "Socket"]
         chosen = [(line, "Using network Socket") for line, _ in on_sockets[:1]]
         if (on_sockets or log.network == "Socket") and crosses_nodes:
@@ -33,12 +34,21 @@ def check(case: Case) -> Iterator[Finding]:
             yield from _gpudirect(log, hosts)
             yield from _nics_in_use(log, hosts)
         if not pretends:
-            yield from _peer_to_peer(case, log)
+            yield from _peer_to_peer(case, log, crosses_nodes=crosses_nodes)
         if forced := _settings(log, "NCCL_ALGO", "NCCL_PROTO"):
             yield finding("note", "forced-choice", "NCCL's algorithm or protocol is forced", cite(log, *forced))
         if not log.paths and not log.warnings and log.ranks != 1:
             start = cite(log, (log.line, "NCCL's log starts here"))
             yield finding("note", "not-judged", "The log does not show how the ranks were connected", start)
+
+
+def _crosses_nodes(log: DebugLog) -> bool:
+    """NCCL also goes through a NIC between one node's GPUs. But one process's log may be part of a larger job."""
+    counted = any(process.nodes for process in log.processes)
+    all_here = len(log.hosts) == 1 and (
+        counted or sum(len(each.seats) or 1 for each in log.processes) >= (log.ranks or 0)
+    )
+    return log.nodes > 1 or (not all_here and any(path.transport == "NET" for path in log.paths))
 
 
 def _sockets(case: Case, log: DebugLog, chosen: _Lines) -> Finding:
@@ -68,7 +78,9 @@ def _gpudirect(log: DebugLog, hosts: dict[str, list[Process]]) -> Iterator[Findi
         is_sure = staged and any(re.match("NET/IB.* for HCA", remark.text) for remark in disabled)
         severity: Severity = "fault" if is_sure else "warning"
         where = f" on {listed(staged)}" if log.gpudirect_rdma else ""
-        yield finding(severity, "no-gpudirect", f"GPUDirect RDMA is not in use{where}", cite(log, *evidence))
+        found = finding(severity, "no-gpudirect", f"GPUDirect RDMA is not in use{where}", cite(log, *evidence))
+        ranks = {rank for host in staged for process in hosts[host] for *_, rank in process.seats}
+        yield replace(found, ranks=tuple(sorted(ranks)) if where else ())
 
 
 def _nics_in_use(log: DebugLog, hosts: dict[str, list[Process]]) -> Iterator[Finding]:
@@ -95,17 +107,19 @@ def _nics_in_use(log: DebugLog, hosts: dict[str, list[Process]]) -> Iterator[Fin
             yield finding("fault" if is_sure else "warning", "one-nic", title, evidence)
 
 
-def _peer_to_peer(case: Case, log: DebugLog) -> Iterator[Finding]:
+def _peer_to_peer(case: Case, log: DebugLog, *, crosses_nodes: bool) -> Iterator[Finding]:
     values = {name: value.text.upper() for name, value in log.variables.items()}
     turned_off = values.get("NCCL_P2P_DISABLE", "0") != "0" or values.get("NCCL_P2P_LEVEL") in ("LOC", "0")
-    through_host = [cited for path, cited in log.paths.items() if path.transport == "SHM"]
+    detours = ("SHM",) if crosses_nodes else ("SHM", "NET")
+    through_host = [cited for path, cited in log.paths.items() if path.transport in detours]
+    over_tcp = not crosses_nodes and any(path.network == "Socket" for path in log.paths)
     only_host = bool(through_host) and not any(path.transport == "P2P" for path in log.paths)
     has_nvlink = (
         any(gpu.speeds for status in case.of(NvlinkStatus) for gpu in status.gpus)
         or any(path.startswith("NV") for matrix in case.of(TopoMatrix) for path in matrix.paths.values())
         or (case.hardware is not None and case.hardware.system.scale_up_kind != "pcie")
     )
-    if (turned_off and log.ranks != 1) or (only_host and has_nvlink):
+    if (turned_off and log.ranks != 1) or (only_host and (has_nvlink or over_tcp)):
         severity: Severity = "fault" if turned_off and only_host and has_nvlink else "warning"
         title = "Peer-to-peer transfers are " + ("turned off by a variable" if turned_off else "not in use")
         settings = _settings(log, "NCCL_P2P_DISABLE", "NCCL_P2P_LEVEL")

@@ -6,7 +6,7 @@ from itertools import combinations
 import numpy as np
 
 from coursekit.collectives import bus_factor, message_time, predict_times
-from coursekit.diagnosis.hardware import GBPS
+from coursekit.diagnosis.nics import GBPS
 from coursekit.units import GB, MB
 
 SYSTEM, GPU = "h100-sxm", "NVIDIA H100 80GB HBM3"
@@ -18,7 +18,7 @@ _CEILINGS = {"sockets": 3 * GB, "no-gpudirect": 65 * GB, "one-nic": 47 * GB, "p2
 def nccl_tests(fault: str | None) -> str:
     if fault == "no-mpi":
         first, second = (_run([host], None).split("\n") for host in ("node1", "node2"))
-        return "\n".join(dict.fromkeys(line for pair in zip(first, second, strict=True) for line in pair))
+        return "\n".join(line for pair in zip(first, second, strict=True) for line in pair)
     return _run(["node1"] if fault == "p2p-off" else ["node1", "node2", "node3", "node4"], fault)
 
 

@@ -23,6 +23,7 @@ _PYTORCH_ERROR = re.compile(
 
 class DebugScanner(Scanner):
     cues = (r"ccl (?:info|warn|version)", r"watchdog caught", r"nccl[a-z]{6,18}: ")
+    familiar = "|".join([*cues, r"ccl trace|last error:|(?:hip|rocm) version +:|hostname +:|librccl path"])
 
     def __init__(self, source: str) -> None:
         super().__init__(source)

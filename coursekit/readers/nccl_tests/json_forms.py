@@ -10,14 +10,13 @@ from typing import Annotated, Any
 
 from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, ValidationError
 
-from coursekit.errors import InputError
 from coursekit.readers.embedded_json import Document
 from coursekit.readers.lines import quoted
 from coursekit.readers.nccl_tests.facts import Device, RunFacts
 from coursekit.readers.nccl_tests.markers import version_from_code
 from coursekit.readers.nccl_tests.rows import Columns, Row, Timing
 from coursekit.readers.nccl_tests.run import NcclTestsRun
-from coursekit.readers.record import Record, UnreadLine
+from coursekit.readers.record import DamagedError, Record, UnreadLine
 from coursekit.units import GB
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -63,10 +62,11 @@ class _Config(BaseModel):
 class _Verdict(BaseModel):
     bandwidth: float | None = Field(None, validation_alias=AliasChoices("bandwidth", "bandwidith"))
     okay: bool | str = True
+    count: int = 0
 
     @property
     def failed(self) -> bool:
-        return str(self.okay).lower() == "false"
+        return str(self.okay).lower() == "false" or self.count > 0
 
 
 class _Report(BaseModel):
@@ -74,6 +74,7 @@ class _Report(BaseModel):
     nccl_version: _Count | None = None
     config: _Config = _Config()
     results: list[Any] = []
+    errors: list[Any] = []
     out_of_bounds: _Verdict | None = None
     # The misspelling is nccl-tests' own, until February 2026.
     average: _Verdict | None = Field(
@@ -93,7 +94,7 @@ def _run(document: Document, source: str) -> NcclTestsRun:
     try:
         report = _Report.model_validate(document.fields)
     except ValidationError as error:
-        raise InputError(f"line {document.line}: damaged nccl-tests JSON: {_first_problem(error)}") from None
+        raise DamagedError(f"line {document.line}: damaged nccl-tests JSON: {_first_problem(error)}") from None
     config, average = report.config, report.average
     program = re.search(r"[a-z_]{1,30}_perf", str(report.args[0])[-100:]) if report.args else None
     facts = RunFacts(
@@ -101,11 +102,14 @@ def _run(document: Document, source: str) -> NcclTestsRun:
         program=program[0] if program else None,
         version=version_from_code(report.nccl_version) if report.nccl_version else None,
         finished=report.out_of_bounds is not None,
+        is_whole_file=True,
     )
     # Each process's entry describes only its first GPU.
     per_process = config.nthreads * config.ngpus
     last_rank = max((device.rank for device in config.devices), default=0)
     facts.ranks = (last_rank // per_process + 1) * per_process if per_process and config.devices else None
+    if facts.ranks and facts.ranks == len(config.devices) * per_process:
+        facts.ranks_in_process = per_process
     if average and average.bandwidth is not None and 0 <= average.bandwidth < float("inf"):
         facts.average_busbw = average.bandwidth
     for name, verdict in [("Out of bounds values", report.out_of_bounds), ("Avg bus bandwidth", average)]:
@@ -127,6 +131,8 @@ def _run(document: Document, source: str) -> NcclTestsRun:
             Row(document.line, result.size, result.count, result.type, result.redop or None, result.root, *halves)
         )
         facts.columns = Columns(cpu_time="cpu_time" in (fields.get("out_of_place") or fields["in_place"]))
+    if any(report.errors):
+        unread.append(UnreadLine(document.line, "its list of errors is not empty."))
     if not document.whole:
         unread.append(UnreadLine(document.line, "the JSON is damaged or cut short; only its beginning was read."))
     return NcclTestsRun(source=source, line=document.line, unread=tuple(unread), _facts=facts)
@@ -172,6 +178,11 @@ def read_rccl_tests(documents: Sequence[Document], source: str) -> list[Record]:
         if half.in_place and last and not last.in_place and (last.size, last.dtype) == (row.size, row.dtype):
             row = facts.rows.pop()
         facts.rows.append(row._replace(in_place=timing) if half.in_place else row._replace(out_of_place=timing))
+    for _, facts, unread in runs:
+        # These forms have no footer, so only a broken last row shows that a run died.
+        halves = [bool(row.out_of_place and row.in_place) for row in facts.rows]
+        is_cut = not halves or halves[0] > halves[-1] or any(each.line > facts.rows[-1].line for each in unread)
+        facts.finished, facts.is_whole_file = not is_cut, True
     return [NcclTestsRun(source=source, line=line, unread=tuple(unread), _facts=facts) for line, facts, unread in runs]
 
 

@@ -12,6 +12,7 @@ _LINES = {
     "version": ("-tests", r"nccl-tests version \S{1,40}(?: nccl-headers=\d{1,9} nccl-library=(?P<library>\d{1,9}))?"),
     "starting": ("starting", r"Collective test starting: (?:\S{0,200}/)?(?P<name>\w{1,60})"),
     "settings": ("nthread", r"nThreads?:? \d{1,9} nGpus:? \d{1,9}"),
+    "sizes": ("maxbytes", r"maxBytes(?: to|:)? (?P<last>\d{1,19})(?: step: (?P<factor>\d{1,9})\(factor)?"),
     "label": ("backend machine", r"#\s?(?P<key>Backend|Machine): (?P<value>\S.{0,300})"),
     "library": ("version", r"rccl-tests: Version|[NR]CCL version(?: :)? (?P<version>\d{1,3}\.\d{1,3}\.\d{1,3})"),
     "device": (
@@ -28,7 +29,7 @@ _LINES = {
     ),
     "footer": (
         "bounds avg",
-        r"(?:Out of bounds values\s*:\s*\d{1,20}"
+        r"(?:Out of bounds values\s*:\s*(?P<wrong>\d{1,20})"
         r"|Avg bus bandwidth\s*:\s*(?P<average>\d{1,20}(?:\.\d{1,20})?(?:e[+-]\d\d)?|-?nan|inf))(?P<verdict> FAILED)?",
     ),
     "concluded": ("concluded", r"Collective test concluded: (?:\S{0,200}/)?(?P<name>\w{1,60})"),
@@ -44,6 +45,7 @@ CUES = (
     r"-(?:tests|place)",
     r"collective +test",
     r"nthread",
+    r"maxbytes",
     r"# ?(?:backend|machine):",
     r"ccl +version",
     r"device +0+ *(?:\[|\n|$)",
@@ -53,6 +55,11 @@ CUES = (
     r"number +of +gpus:",
     r"bounds +values",
     r"_perf",
+)
+FAMILIAR = "|".join([*CUES[:-1], r"test failure|0 +0+\.0+ +0+\.0+ |\(us\)|using devices"])
+OPENING = (
+    r"-tests version|Collective test starting|nThreads?:? +\d|# ?Backend:|Rank +0 .{0,300} device |busbw"
+    r"|(?P<row>\d +\d{1,19} +(?:float|half|double|bfloat|u?int))"
 )
 _WORDS = [word for _, words, _ in _PATTERNS for word in words]
 LIBRARY_MESSAGE = re.compile(r"NCCL (?:INFO|WARN|TRACE)|UCX +[A-Z]{4,5}\b")

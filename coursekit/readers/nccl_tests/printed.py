@@ -10,6 +10,7 @@ from coursekit.readers.nccl_tests import clean_lines, markers
 from coursekit.readers.nccl_tests.facts import Device, RunFacts
 from coursekit.readers.nccl_tests.rows import ANY_ROW_START, ROW_START, Columns, RowInPieces
 from coursekit.readers.nccl_tests.run import NcclTestsRun
+from coursekit.readers.nccl_tests.untangling import untangled
 from coursekit.readers.record import Record, UnreadLine
 from coursekit.readers.scanning import NEARBY, Scanner
 
@@ -20,11 +21,12 @@ _ROW_REACH = 20_000  # lines of debug output that may stand between the pieces o
 class PrintedScanner(Scanner):
     """Gathers lines into runs. Any part of a run may be missing, so a run ends when the next one shows itself."""
 
-    cues = markers.CUES
+    cues, familiar, opening = markers.CUES, markers.FAMILIAR, markers.OPENING
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
         self.number = 0
+        self.parts: list[NcclTestsRun] = []
         self.command_line_programs: set[str] = set()
         self.in_place_only = False
         self.pieces: RowInPieces | None = None
@@ -46,7 +48,7 @@ class PrintedScanner(Scanner):
 
     def finish(self) -> list[Record]:
         self.close_run()
-        return self.records
+        return list(untangled(self.parts))
 
     def feed(self, number: int, line: str) -> None:
         self.number = number
@@ -78,14 +80,14 @@ class PrintedScanner(Scanner):
                 run.rows.append(row)
             return bool(row)
         if device := None if run.rows else clean_lines.device(line):
-            run.devices.append(device)
+            self._add_device(device)
         return bool(device)
 
     def close_run(self) -> None:
         self._finish_row()
         if self.first_line is not None:
             unread = tuple(sorted(self.unread))
-            self.records.append(NcclTestsRun(source=self.source, line=self.first_line, unread=unread, _facts=self.run))
+            self.parts.append(NcclTestsRun(source=self.source, line=self.first_line, unread=unread, _facts=self.run))
         self._reset()
 
     def _open_run(self, *, afresh: bool = False, line: int | None = None) -> None:
@@ -153,13 +155,20 @@ class PrintedScanner(Scanner):
     def _on_version(self, found: re.Match[str]) -> None:
         self._open_run(afresh=self._preamble_over)
         self.run.version = markers.version_from_code(int(found["library"])) if found["library"] else None
+        self.run.marks["version"] += 1
 
     def _on_starting(self, found: re.Match[str]) -> None:
         self._open_run(afresh=self._preamble_over or self.run.program not in (None, found["name"]))
         self.run.program = found["name"]
+        self.run.marks["starting"] += 1
 
     def _on_settings(self, _: re.Match[str]) -> None:
         self._open_run(afresh=self._preamble_over)
+        self.run.marks["settings"] += 1
+
+    def _on_sizes(self, found: re.Match[str]) -> None:
+        if self.first_line is not None and not self._table_begun:
+            self.run.last_size, self.run.factor = int(found["last"]), int(found["factor"] or self.run.factor)
 
     def _on_label(self, found: re.Match[str]) -> None:
         if self._table_begun or self.has_header:
@@ -177,7 +186,11 @@ class PrintedScanner(Scanner):
         host, name = quoted(found["host"]), quoted(found["name"] or "")
         if name == "CPU" and not self.run.backend:
             self.run.backend = "unnamed, on CPUs"
-        self.run.devices.append(Device(int(found["rank"]), int(found["group"] or 0), host, name, found["pid"] or ""))
+        self._add_device(Device(int(found["rank"]), int(found["group"] or 0), host, name, found["pid"] or ""))
+
+    def _add_device(self, device: Device) -> None:
+        self.run.devices.append(device)
+        self.run.marks["rank 0"] += device.rank == 0
 
     def _on_placement(self, found: re.Match[str]) -> None:
         self.in_place_only = not found["out"]
@@ -186,6 +199,7 @@ class PrintedScanner(Scanner):
         self._open_run(afresh=self._table_begun or (self.has_header and bool(self.run.failures)))
         self.run.columns = markers.columns_from(found[0], in_place_only=self.in_place_only)
         self.has_header, self.in_place_only = True, False
+        self.run.marks["header"] += 1
         self.todays_columns = self.run.columns == clean_lines.TODAYS_COLUMNS
 
     def _on_failure(self, found: re.Match[str]) -> None:
@@ -198,7 +212,8 @@ class PrintedScanner(Scanner):
         self._finish_row()
         self._open_run()
         self.run.finished = True
-        if found["verdict"]:
+        self.run.marks["bounds" if found["wrong"] else "average"] += 1
+        if found["verdict"] or int(found["wrong"] or 0):
             self._fail(found[0])
         if found["average"] and self.run.average_busbw is None and math.isfinite(float(found["average"])):
             self.run.average_busbw = float(found["average"])

@@ -20,6 +20,7 @@ _JSON_NAMES = {
 
 class RcclCsvScanner(Scanner):
     cues = ("inplace",)
+    familiar = r"inplace|0\"?[,; ]+\"?0+[.,]0+"
 
     def __init__(self, source: str) -> None:
         super().__init__(source)

@@ -16,7 +16,11 @@ from coursekit.readers.nccl_tests.inference import Inferred, collective_named, i
 from coursekit.readers.nccl_tests.rows import Columns, Row
 from coursekit.readers.record import Cited, Record
 from coursekit.readers.saved_sweeps import describe_rows
-from coursekit.units import GB
+from coursekit.units import GB, GiB, MiB
+
+
+def is_wrong_values(failure: str) -> bool:
+    return failure.lower().startswith("out of bounds")
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -71,7 +75,35 @@ class NcclTestsRun(Record):
     @property
     def copies(self) -> int:
         """How many processes took themselves for rank 0."""
-        return len({(device.host, device.process) for device in self.devices if device.rank == 0})
+        leaders = {(device.host, device.process) for device in self.devices if device.rank == 0}
+        return max(len(leaders), self._facts.copies)
+
+    @cached_property
+    def ranks_on_hosts(self) -> Counter[str]:
+        """In rank 0's group. Empty unless every rank is listed: people cut the middle out of a long list."""
+        first = self.devices[0].group if self.devices else 0
+        hosts = Counter({device.rank: device.host for device in self.devices if device.group == first}.values())
+        ranks = next((each.ranks for each in self._inferred.values() if each.ranks), None) or self._stated_ranks
+        each = self._facts.ranks_in_process
+        return Counter({host: count * each for host, count in hosts.items() if hosts.total() * each == ranks})
+
+    @property
+    def stopped_early(self) -> bool:
+        """Whether the run is known to lack rows. People also paste a whole table, and leave out only its footer."""
+        facts, largest = self._facts, self.rows[-1].size if self.rows else 0
+        if facts.finished:
+            return False
+        if facts.is_whole_file or not self.rows:
+            return True
+        if facts.last_size is not None:
+            return largest * max(facts.factor, 1.01) * 0.999 <= facts.last_size
+        has_beginning = bool(facts.devices or facts.program)
+        return largest < (0.99 * 8 * GiB if has_beginning else 32 * MiB * self.has_header)
+
+    @property
+    def shows_its_origin(self) -> bool:
+        """gloo's table looks like NCCL's, so only the lines above it tell."""
+        return bool(self._facts.backend or self._facts.version or self.devices or self._facts.library != "NCCL")
 
     @property
     def has_header(self) -> bool:
@@ -99,12 +131,18 @@ class NcclTestsRun(Record):
                     origin=self._origin,
                     collective=inferred.collective,
                     ranks=inferred.ranks,
+                    nodes=None if self._origin is Origin.EMULATED else self._nodes(inferred.ranks),
+                    complete=not self.stopped_early,
+                    wrong=max(len(self.wrong_rows), any(map(is_wrong_values, self._facts.failures))),
                     stated_bus_factor=inferred.bus_factor,
                     description=", ".join(filter(None, [self._machine, setting if len(self._groups) > 1 else ""])),
                     source=f"{self.source}, line {self.line}",
                 )
                 sweeps.append(sweep)
         return sweeps
+
+    def _nodes(self, ranks: int | None) -> int | None:
+        return len(self.ranks_on_hosts) if self.ranks_on_hosts.total() == ranks else None
 
     def _best_time(self, row: Row) -> float | None:
         """The time column, unless it is the CPU's time, or so wide (`1.9e+07`) that algbw tells it better."""

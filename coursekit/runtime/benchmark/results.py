@@ -27,11 +27,13 @@ class ResultFile:
     def save_last(self, content: bytes, *, complete: bool) -> None:
         """If that fails, the earlier file is put back."""
         try:
-            if not complete:
-                return self.save_part(content)
-            write_whole(self.path, content, make_folder=False)
+            if complete:
+                write_whole(self.path, content, make_folder=False)
+            else:
+                self.save_part(content)
         except InputError:
             if self._kept:
                 shutil.move(self.earlier, self.path.resolve())
             raise
-        self.earlier.unlink(missing_ok=True)
+        if complete:
+            self.earlier.unlink(missing_ok=True)
