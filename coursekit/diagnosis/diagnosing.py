@@ -110,6 +110,9 @@ def diagnose(
     case = Case(tuple(gathered.records), stated, nodes, this_node=this_node or not inputs)
     findings = [each for rule in RULES for each in rule(case)]
     if before:
+        # A run that the model cannot judge is no gap if the baseline can.
+        covered = {(run.row(run.best),) for run in case.comparisons if before.times_for(run)}
+        findings = [each for each in findings if each.rule != "not-judged" or each.evidence not in covered]
         findings += baselines.check(case, before)
     findings += _unremarkable(case, findings)
     findings = _with_causes(findings) + gathered.findings
@@ -120,9 +123,8 @@ def _with_causes(findings: list[Finding]) -> list[Finding]:
     """If the first fault is only a slow sweep, the warning that best explains it becomes the first fault."""
     first = next((index for index, each in enumerate(findings) if each.severity == "fault"), None)
     for rule in () if first is None else _CAUSES.get(findings[first].rule, ()):
-        for cause in findings[:first]:
-            if (cause.severity, cause.rule) == ("warning", rule):
-                return [replace(each, severity="fault") if each is cause else each for each in findings]
+        if causes := {each for each in findings[:first] if (each.severity, each.rule) == ("warning", rule)}:
+            return [replace(each, severity="fault") if each in causes else each for each in findings]
     return findings
 
 

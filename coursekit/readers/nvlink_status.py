@@ -84,7 +84,7 @@ class NvlinkScanner(ListingScanner[_Listing]):
         gpu = listing.gpus[-1]
         gpu.answered = True
         # A web page takes `<inactive>` for a tag and drops it, but a bare "Link 3:" may also be a cut.
-        if found["odd"] or found["down"] == "":
+        if found["odd"] or found["down"] == "" or (found["speed"] and int(found["link"]) in gpu.speeds):
             listing.unread.append(UnreadLine(*cited))
         elif found["down"] or found["none"]:
             gpu.inactive.append(cited)

@@ -59,13 +59,13 @@ class StrayFinder:
             self.headings.append(Cited(number, found[1]))
             sketches[number - first_line] = b""
         cued = {index for cue in _ALARM_CUES for index in lines_with(cue, sketch)}
-        for index, line in enumerate(sketches):
-            if b"ccl info" in line or (index not in cued and self._has_enough_like(line)):
+        unknown = self.lines.setdefault(frozenset(), [])
+        for index in sorted(cued) if len(unknown) >= MOST_COUNTED else range(len(sketches)):
+            if len(unknown) >= MOST_COUNTED and index not in cued:
                 continue
-            self._sort(Cited(first_line + index, lines[index][:1000]), line[:1000], is_cued=index in cued)
-
-    def _has_enough_like(self, sketch: bytes) -> bool:
-        return len(self.lines.get(frozenset(), ())) >= MOST_COUNTED or bool(self.usual and self.usual.search(sketch))
+            line = sketches[index][:1000]
+            if not (b"ccl info" in line or (index not in cued and self.usual and self.usual.search(line))):
+                self._sort(Cited(first_line + index, lines[index][:1000]), line, is_cued=index in cued)
 
     def _sort(self, line: Cited, sketch: bytes, *, is_cued: bool) -> None:
         is_alarming = is_cued and _ALARMING.search(sketch) and not _ALL_WELL.search(line.text)

@@ -143,6 +143,17 @@ def test_other_tools_mixed(tool, fault, form):
     assert not diagnose(mixed({"n1": sample(tool), "n2": sample(tool)}, form)).faults
 
 
+def test_containers_of_one_name_are_known_by_their_prefix():
+    result = diagnose(mixed({"n1": node("box"), "n2": node("box", "p2p-off")}))
+    assert result.faults[0].title == "Node n2 is slow beside its peers"
+
+
+def test_a_run_that_only_a_baseline_can_judge_passes_by_it(tmp_path):
+    diagnose(run := modelled(1, 2, origin="gloo")).save_baseline(tmp_path / "good.json")
+    assert "Not shown to be healthy" in repr(diagnose(run))
+    assert "Found no fault" in repr(diagnose(run, baseline=tmp_path / "good.json"))
+
+
 def test_clush_names_hosts_in_headings():
     rule = "-" * 15
     text = f"{rule}\nn[1-3] (3)\n{rule}\n{sample('ibstat')}{rule}\nn4\n{rule}\n{sample('ibstat', 'port-down')}"

@@ -50,15 +50,18 @@ def _kind(test: Perftest | Osu) -> object:
 
 def _stopped(test: Perftest | Osu, name: str, *, is_alone: bool) -> Finding | None:
     """Neither tool prints a footer, so the sizes must tell. By default OSU goes to 4 MiB, and `-a` to 8 MiB."""
-    if not test.rows and (isinstance(test, Osu) or test.has_header):
-        is_sure = is_alone or isinstance(test, Osu)  # a perftest server may leave the rows to its client
+    if not test.rows:
+        # A perftest server may leave the rows to its client.
+        is_sure = isinstance(test, Osu) or (is_alone and test.has_header)
         start = cite(test, (test.line, "the test starts here"))
         return finding("fault" if is_sure else "warning", "link-test-failed", f"{name} printed no rows", start)
     sizes = {row.size or 0 for row in test.rows}
     if isinstance(test, Perftest):
         is_short = is_sure = bool(test.title) and not test.finished and len(sizes) > 1 and max(sizes) < 2**23
     else:
-        is_short, is_sure = test.rows[0].bandwidth is not None and max(sizes) < 2**20, max(sizes) < _FILLS_A_LINK
+        is_rate = test.rows[0].bandwidth is not None
+        is_short = max(sizes) < 2**20 and (is_rate or min(sizes) <= 4 < max(sizes))
+        is_sure = is_rate and max(sizes) < _FILLS_A_LINK
     if not is_short:
         return None
     title = f"{name} stops at {format_size(max(sizes), binary=True)}"

@@ -18,8 +18,9 @@ _FEWEST_IN_A_FULL_MESH = 4  # V100 boards join pairs by one or two links, uneven
 
 
 def check(case: Case) -> Iterator[Finding]:
+    garbled = {status.source for status in case.of(NvlinkStatus) if status.unread}
     for status in case.of(NvlinkStatus):
-        yield from _status(status)
+        yield from _status(status, is_garbled=status.source in garbled)
     for matrix in case.of(TopoMatrix):
         yield from _matrix(case, matrix)
     for xml in case.of(TopologyXml):
@@ -32,7 +33,7 @@ def _wired(case: Case) -> int:
     return (nvlinks_of(system.accelerator.name) or 0) if system and system.scale_up_kind == "switch" else 0
 
 
-def _status(status: NvlinkStatus) -> Iterator[Finding]:
+def _status(status: NvlinkStatus, *, is_garbled: bool) -> Iterator[Finding]:
     host = f" on {status.host}" if status.host else ""
     most: Counter[str] = Counter()
     for gpu in status.gpus:
@@ -50,6 +51,7 @@ def _status(status: NvlinkStatus) -> Iterator[Finding]:
     if short := [gpu for gpu in lacking if gpu not in cut]:
         # A virtual machine with one GPU of a board has no links, by design.
         is_sure = any(wired[gpu.name] and (gpu.speeds or len(status.gpus) > 1) for gpu in short)
+        is_sure = is_sure and (not is_garbled or any(gpu.inactive for gpu in short))
         lines = []
         for gpu in short:
             line, text = gpu.inactive[0] if gpu.inactive else (gpu.line, "no others are listed")
@@ -81,6 +83,9 @@ def _status(status: NvlinkStatus) -> Iterator[Finding]:
 
 def _matrix(case: Case, matrix: TopoMatrix) -> Iterator[Finding]:
     links = {pair: matrix.nvlinks(*pair) for pair in combinations(matrix.gpus, 2) if matrix.path(*pair)}
+    if absent := [gpu for gpu in matrix.gpus if gpu not in matrix.rows]:
+        header = cite(matrix, (matrix.line, f"no row for {listed(absent)}"))
+        yield finding("note", "not-judged", "The matrix is cut short", header)
     if not links:
         return
     best, system = max(links.values()), case.hardware and case.hardware.system

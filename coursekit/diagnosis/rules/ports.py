@@ -129,6 +129,8 @@ def _shortfall(case: Case, record: Ports, fabric: Family, peer: Family) -> tuple
         return "fault" if is_whole else "warning", peer.rate, wanted
     if count == len(fabric.ports) and count in _ONE_SHORT[1:]:
         return "warning" if record.unread else "fault", fabric.rate, f"a whole set is {count + 1}"
+    if count == len(fabric.ports) and count in (5, 6) and not hardware:
+        return "warning", fabric.rate, "a whole set is 4 or 8"
     if hardware is None or (hardware.system.scale_up_kind == "pcie" and not hardware.stated):
         return None
     system, rate = hardware.system, hardware.system.nic_bandwidth / GBPS

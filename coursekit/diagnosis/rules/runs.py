@@ -29,7 +29,7 @@ def _outcome(run: NcclTestsRun, *, in_debug_log: bool) -> Iterator[Finding]:
     verdicts = [error for error in run.errors if is_wrong_values(error.text)]
     too_slow = [error for error in run.errors if error.text.lower().startswith("avg bus")]
     errors = [error for error in run.errors if error not in verdicts + too_slow]
-    hosts = {device.host for device in run.devices}
+    hosts = set(run.ranks_on_hosts)
     where = f" on {host}" if (host := hosts.pop() if len(hosts) == 1 else run.host) else ""
     if run.wrong_rows or verdicts:
         rows = [(row.line, f"wrong elements at {format_size(row.size, binary=True)}") for row in run.wrong_rows]
@@ -39,7 +39,7 @@ def _outcome(run: NcclTestsRun, *, in_debug_log: bool) -> Iterator[Finding]:
         yield finding("fault", rule, f"The run{where} missed its own NCCL_TESTS_MIN_BW", cite(run, *too_slow))
     severity: Severity = "fault" if run.stopped_early else "warning"
     # People paste the start of a debug log, to show how NCCL set itself up.
-    is_excerpt = not run.has_header and (in_debug_log or not run.devices)
+    is_excerpt = not run.has_header and (in_debug_log or not (run.devices or run.summary["program"]))
     if errors:
         yield finding("fault", "run-failed", f"nccl-tests failed{where}", cite(run, *errors))
     elif run.rows and not run.summary["finished"]:

@@ -1,6 +1,7 @@
 """One run of nccl-tests."""
 
 import math
+import re
 from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
@@ -84,6 +85,8 @@ class NcclTestsRun(Record):
         first = self.devices[0].group if self.devices else 0
         hosts = Counter({device.rank: device.host for device in self.devices if device.group == first}.values())
         ranks = next((each.ranks for each in self._inferred.values() if each.ranks), None) or self._stated_ranks
+        if len(hosts) == 1 and re.fullmatch(r"[A-Za-z][\w.-]*", self.host):
+            hosts = Counter({self.host: hosts.total()})  # pdsh's name for it, where a container has one of its own
         each = self._facts.ranks_in_process
         return Counter({host: count * each for host, count in hosts.items() if hosts.total() * each == ranks})
 
