@@ -93,7 +93,9 @@ def save_baseline(case: Case, path: textfiles.FilePath) -> None:
                 raise InputError(f"{textfiles.display_name(path)}: it was left alone. {each.title}. {advice}")
         for name, value in old.figures.items():
             new.figures[name] = max(value, new.figures.get(name, 0))
-        for name, before in old.sweeps.items():
+        # A sweep that now gives its nodes must still beat the one that did not.
+        renamed = {sweep_name(run): old.times_for(run) for run in case.comparisons if run.sweep.nodes == 1}
+        for name, before in (renamed | old.sweeps).items():
             now = new.sweeps.get(name, {})
             largest = max(now.keys() & before.keys(), default=None)
             new.sweeps[name] = before | now if largest and now[largest] < before[largest] else now | before
@@ -152,6 +154,7 @@ def _left_out(case: Case, baseline: Baseline, figures: list[_Figure], *, any_com
     matched = [baseline.times_for(run) for run in case.comparisons]
     new = [run for run, times in zip(case.comparisons, matched, strict=True) if not times]
     old = [name for name, times in baseline.sweeps.items() if not any(times is each for each in matched)]
+    old = [name for name in old if name not in map(_bare_name, case.comparisons)]
     silent = sorted(baseline.figures.keys() - {figure.name for figure in figures})
     stands_in = [run for run in new if any(f": {run.name.partition(' on ')[0]} on " in name for name in old)]
     here = [Evidence(run.record.source, run.record.line, sweep_name(run)) for run in stands_in or new]

@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from readers.synthetic_logs import Log
 
 from coursekit import collectives, published, readers, specs
 from coursekit.diagnosis import diagnose, sample
@@ -89,7 +90,7 @@ SICK = {
     ),
     "copies of one rank": (
         "separate-copies",
-        [mixed({"0": _run(["a"], None, gpus=1), "1": _run(["a"], None, gpus=1)})],
+        [mixed({"0": str(Log(ranks=1)), "1": str(Log(ranks=1))})],
     ),
 }
 WELL = {
@@ -238,6 +239,10 @@ def test_a_baseline_covers_other_steps_and_older_names(baseline):
     baseline.write_text(baseline.read_text().replace(" in 1 node", ""))
     assert alarms(modelled(1, 8), baseline=baseline) == []
     assert "if it ran on as many nodes" in " ".join(str(diagnose(modelled(1, 8), baseline=baseline)).split())
+    (held,) = json.loads(baseline.read_text())["sweeps"].values()
+    diagnose(replace(modelled(1, 8), times=modelled(1, 8).times * 1.1)).save_baseline(baseline)
+    assert list(json.loads(baseline.read_text())["sweeps"].values()) == [held, held]
+    assert "Found no fault" in repr(diagnose(modelled(1, 8), sample("ibstat"), baseline=baseline))
 
 
 def test_tools_that_fall_silent_fail_the_baseline(baseline, monkeypatch):
