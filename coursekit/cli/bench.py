@@ -111,7 +111,8 @@ def bench(
             raise InputError("--emulate starts ranks of its own, so run it without torchrun.")
         if leads:
             _check_outputs(json_file, plot_file)
-        data, plot = (ResultFile(file) if file and leads else None for file in (json_file, plot_file))
+        data = ResultFile(json_file, mark=b'"coursekit-sweeps"') if json_file and leads else None
+        plot = ResultFile(plot_file) if plot_file and leads else None
         with _stop_signals(signal.default_int_handler):
             session, status = _measure(request, ranks, timeout, leads, emulate, slowdown, data)
             with _stop_signals(signal.SIG_IGN):  # a hang-up comes from the terminal, and again from the shell
@@ -145,7 +146,7 @@ def _measure(
     data: "ResultFile | None",
 ) -> "tuple[Session | None, int]":
     """Whatever was measured, and the exit status."""
-    from coursekit.runtime import RunError
+    from coursekit.runtime import RanksStuck, RunError
     from coursekit.runtime.benchmark.console import Console, say
     from coursekit.runtime.benchmark.emulated import emulated_ranks
     from coursekit.runtime.benchmark.session import Session
@@ -172,6 +173,9 @@ def _measure(
     except (KeyboardInterrupt, RunError) as error:
         console.clear()
         done = f" after {len(session.rows)} of {session.total} rows" if session else ""
+        if isinstance(error, RanksStuck) and session:
+            say(f"stopped{done}: {error.headline}. If the links are only slow, raise -T.")
+            return session, 1
         if isinstance(error, RunError):
             say(f"stopped{done}: {error}" if session else str(error))
             return session, 1
@@ -251,6 +255,6 @@ def _write(file: "ResultFile", content: bytes, session: "Session") -> bool:
     except InputError as error:
         say(str(error))
         return False
-    kept = f" What it held is in {file.earlier}." if file.earlier.exists() else ""
-    say(f"Saved {file.path}" + ("" if session.complete else f", marked as incomplete.{kept}"), start="#")
+    kept = f" What it held is in {file.earlier}." if file.earlier else ""
+    say(f"Saved {file.path}" + ("." if session.complete else ", marked as incomplete.") + kept, start="#")
     return True

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from coursekit.errors import InputError
+from coursekit.errors import InputError, whole_number
 from coursekit.textfiles import display_name, printable, show
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 # Rules of diagnose: warnings that are enough to refuse a log, and faults that the fitted factors judge more exactly.
-_UNFIT = ("wrong-hardware", "falling-bandwidth", "slow-node")
+_UNFIT = ("wrong-hardware", "falling-bandwidth", "uneven-bandwidth", "slow-node")
 _ON_SPEED = ("slow-scale-up", "slow-network", "one-nic", "above-model")
 
 
@@ -42,6 +42,9 @@ def calibrate(
     from coursekit.diagnosis.hardware import ON_GPUS
     from coursekit.specs.cluster_saving import save_calibration
 
+    nodes, ranks = (
+        each if each is None else whole_number(each, flag) for each, flag in ((nodes, "--nodes"), (ranks, "--ranks"))
+    )
     system, placed = _system(cluster, base), []
     for sweep in _sweeps(logs, system, any_origin=any_origin):
         try:

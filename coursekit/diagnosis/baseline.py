@@ -79,7 +79,7 @@ def _baseline_of(case: Case) -> Baseline:
     )
 
 
-def save_baseline(case: Case, path: textfiles.FilePath) -> None:
+def save_baseline(case: Case, path: textfiles.FilePath, too_fast: list[Finding]) -> None:
     """An earlier baseline keeps all that it held, and gives way only to better figures, so it cannot drift down."""
     new, file = _baseline_of(case), Path(path).expanduser()
     if file.is_file() and file.stat().st_size:
@@ -87,8 +87,9 @@ def save_baseline(case: Case, path: textfiles.FilePath) -> None:
             old = read_baseline(path)
         except InputError as error:
             raise InputError(f"{error} The file was left alone.") from None
-        for each in check(case, old):
-            if each.severity == "fault" and (each.rule == "below-baseline" or _other_gpus(case, old)):
+        for each in (*too_fast, *check(case, old)):
+            is_worse = each.severity == "fault" and (each.rule == "below-baseline" or _other_gpus(case, old))
+            if is_worse or each in too_fast:  # which would make the healthy machine look sick from then on
                 advice = "To start afresh, delete it or name another file."
                 raise InputError(f"{textfiles.display_name(path)}: it was left alone. {each.title}. {advice}")
         for name, value in old.figures.items():
@@ -97,8 +98,7 @@ def save_baseline(case: Case, path: textfiles.FilePath) -> None:
         renamed = {sweep_name(run): old.times_for(run) for run in case.comparisons if run.sweep.nodes == 1}
         for name, before in (renamed | old.sweeps).items():
             now = new.sweeps.get(name, {})
-            largest = max(now.keys() & before.keys(), default=None)
-            new.sweeps[name] = before | now if largest and now[largest] < before[largest] else now | before
+            new.sweeps[name] = now | {size: min(time, now.get(size, time)) for size, time in before.items()}
         new.gpus = sorted({*new.gpus, *old.gpus})
     write_whole(path, new.model_dump_json(indent=1) + "\n", make_folder=False)
 

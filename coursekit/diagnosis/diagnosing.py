@@ -52,7 +52,7 @@ class Diagnosis:
         if self.faults:
             cause = f"a baseline must be of a healthy machine, and there is a fault: {self.faults[0].title}"
             raise InputError(f"{textfiles.display_name(path)}: nothing was saved: {cause}.")
-        baselines.save_baseline(self._case, path)
+        baselines.save_baseline(self._case, path, [each for each in self.warnings if each.rule == "above-model"])
 
     @property
     def _overview(self) -> list[str]:

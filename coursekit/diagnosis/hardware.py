@@ -62,8 +62,11 @@ class Hardware:
 def stated_hardware(system: specs.System, nics: Nics | None) -> Hardware:
     if system.id in specs.table("systems").rows and system == specs.system(system.id):
         return _with_ports(system, nics, stated=True)
-    usable = replace(system, calibration=Calibration()) if was_calibrated_sick(system) else system
-    return Hardware(usable, stated=True, described=True, network_known=True)
+    factors = Calibration() if was_calibrated_sick(system) else system.calibration
+    if system.scale_up_kind != "pcie":  # or a machine at 70% of a calibration at 70% would pass
+        inside, across = max(factors.scale_up_bandwidth, 1), max(factors.network_bandwidth, 1)
+        factors = replace(factors, scale_up_bandwidth=inside, network_bandwidth=across)
+    return Hardware(replace(system, calibration=factors), stated=True, described=True, network_known=True)
 
 
 def was_calibrated_sick(system: specs.System) -> bool:

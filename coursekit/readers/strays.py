@@ -4,6 +4,7 @@ import re
 from bisect import bisect
 from collections.abc import Collection, Iterable
 from dataclasses import replace
+from itertools import islice
 
 from coursekit.readers.lines import quoted
 from coursekit.readers.record import Cited, Record, Strays
@@ -27,11 +28,22 @@ _HARMLESS = re.compile(
 )
 _ALARM_CUES = (
     *("error", "fail", "fatal", "panic", "abort", "kill", "timed out", "traceback", "unable to", "not found"),
-    *("denied", "no such", "exited with", "cannot ", "out of memory"),
+    *(
+        "denied",
+        "no such",
+        "exited with",
+        "cannot ",
+        "out of memory",
+        "timeout",
+        "unreachable",
+        "time limit",
+        "no devices",
+    ),
 )
 _ALARMING = re.compile(
     rb"error(?::|\]| +\S)(?<!an error .)|\bfail(?:ed|ure|\b)|fatal|panic|abort(?:ed|ing)|killed|timed out|traceback \("
     rb"|unable to|not found|denied|no such|exited with|: cannot |out of memory"
+    rb"|(?<![\w-])timeout\b(?![ :=]*0)|unreachable|exceeded its time limit|no devices"
 )
 _SECRET = re.compile(r"(?<==)\S+|\S{0,200}\w{20}\S*|//\S{1,200}@|((?:passw|token|secret|key|bearer)\w*).*", re.I)
 _ALL_WELL = re.compile(
@@ -39,6 +51,14 @@ _ALL_WELL = re.compile(
 )
 # `clush -b` and dshbak name the hosts above their output.
 _HEADING = re.compile(r"^-{5,99}\n([\w.,\[\]-]{1,200})(?: \(\d+\))?\n-{5,99}$", re.MULTILINE)
+# A host's heading with nothing under it, before the next one or the end.
+_HOST = r"(?:-{5,99}\n|={2,99} ?)([A-Za-z][\w.,\[-]{0,99}\d\]?)(?: \(\d+\))?(?:\n-{5,99}| ?={2,99})$"
+_SILENT = re.compile(rf"^{_HOST}(?=\s*(?:\Z|^{_HOST}))", re.MULTILINE)
+
+
+def is_command(line: str) -> bool:
+    """A prompt and what was typed at it, which may name the very errors that it looks for."""
+    return bool(_PROMPT.match(line[:1000].lower().encode("ascii", "replace")))
 
 
 class StrayFinder:
@@ -58,6 +78,9 @@ class StrayFinder:
             number, position = number + text.count("\n", position, found.start()), found.start()
             self.headings.append(Cited(number, found[1]))
             sketches[number - first_line] = b""
+        for found in islice(_SILENT.finditer(text), _MOST_KEPT) if "-----\n" in text or "==" in text else ():
+            silent = Cited(first_line + text.count("\n", 0, found.start(1)), f"{found[1]} printed nothing")
+            self.alarming.setdefault(frozenset(), []).append(silent)
         cued = {index for cue in _ALARM_CUES for index in lines_with(cue, sketch)}
         unknown = self.lines.setdefault(frozenset(), [])
         for index in sorted(cued) if len(unknown) >= MOST_COUNTED else range(len(sketches)):

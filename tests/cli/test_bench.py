@@ -135,6 +135,15 @@ def test_a_dead_rank_keeps_the_finished_rows(bench, monkeypatch):
     assert (sweep.complete, sweep.nodes) == (False, 1)
 
 
+def test_only_a_copy_that_this_run_made_of_earlier_sweeps_is_removed(tmp_path):
+    path, sweeps = tmp_path / "out.json", b'"coursekit-sweeps"'
+    path.write_text("a baseline")
+    for content, complete in [(sweeps + b"1", True), (sweeps + b"2", False), (sweeps + b"3", False), (sweeps, True)]:
+        results.ResultFile(path, sweeps).save_last(content, complete=complete)
+    held = {file.suffix: file.read_bytes()[-1:] for file in tmp_path.iterdir()}
+    assert held == {".json": b'"', ".earlier": b"e", ".earlier2": b"1", ".earlier3": b"2"}
+
+
 @pytest.mark.parametrize("room", [0, 1])
 def test_a_full_disk_leaves_the_earlier_file(bench, monkeypatch, room):
     def write(path, content, **options):

@@ -56,6 +56,11 @@ def modelled(nodes, gpus, system=H100, **facts):
     return collectives.Sweep(sizes=sizes, times=times, ranks=nodes * gpus, **usual | facts)
 
 
+def sagging(rows, factor=10):
+    sweep = modelled(1, 8)
+    return replace(sweep, times=[time * (factor if row in rows else 1) for row, time in enumerate(sweep.times)])
+
+
 MANAGEMENT = ports(200, layer="Ethernet", model="MT41692", first=20)
 SICK = {
     "two ports down": ("port-down", [ports(0, 0, *[400] * 6)]),
@@ -77,6 +82,10 @@ SICK = {
     "a lost GPU": ("gpu-error", [LINKS + "Unable to determine the device handle for GPU0000:18:00.0: Unknown Error\n"]),
     "a silent host": ("process-died", [mixed({"a1": ports(400)}) + "a2: ssh: connect to host a2 port 22: refused\n"]),
     "a killed rank": ("process-died", [TABLE + "srun: error: node3: task 17: Killed\n"]),
+    "one good row": ("uneven-bandwidth", [sagging(range(11))]),
+    "a slow stretch": ("uneven-bandwidth", [sagging([8, 9])]),
+    "a host with no driver": ("gpu-error", [mixed({"a1": LINKS}) + "a2: Failed to initialize NVML: mismatch\n"]),
+    "a host with no test": ("process-died", [TABLE + "pdsh@head: a2: ssh exited with exit code 127\n"]),
     "no last row": ("incomplete-run", [TABLE[: TABLE.index("  8589934592")]]),
     "no header": ("no-rows", [TABLE[: TABLE.index("#      ")]]),
     "a cut OSU": ("incomplete-run", ["\n".join(sample("osu").split("\n")[:8])]),
@@ -98,6 +107,8 @@ WELL = {
     "storage ports": [ports(*[400] * 8) + ports(100, 0, 0, 0, layer="Ethernet", model="MT4125", first=8), TABLE],
     "two NICs to a GPU": [ports(*[200] * 16, layer="Ethernet"), TABLE],
     "a lone node's one port": [MANAGEMENT, node("n1")],
+    "a search that found nothing": [f'$ dmesg | grep "fallen off the bus"\n{TABLE}'],
+    "one slow row": [sagging([9])],
     "half a node": [_run(["n1"], None, gpus=4)],
     "a prompt and a banner": [
         f"Last login: Mon\n(base) me@n1:~$ run | grep -i error\n=== test ===\n{TABLE}real\t0m9s\n"
@@ -111,6 +122,31 @@ WELL = {
 def test_the_cause_is_the_first_fault(name):
     rule, inputs = SICK[name]
     assert alarms(*inputs)[0] == f"{rule}!"
+
+
+@pytest.mark.parametrize(
+    "after",
+    ["=== n2: TIMEOUT ===", "*** n2 is unreachable ***", "=== n2 ===", "-----\nn[2-3] (2)\n-----", ports(*[400] * 3)],
+)
+def test_a_host_that_is_silent_or_short_is_no_pass(after):
+    assert alarms(f"=== n1 ===\n{node('n1')}{after}\n")
+
+
+def test_a_calibration_does_not_lower_the_pass_mark():
+    lowered = replace(H100, calibration=Calibration(scale_up_bandwidth=0.72))
+    assert alarms(sagging(range(12), 1 / 0.55), system=lowered) == ["slow-scale-up"]
+
+
+def test_a_baseline_takes_only_better_rows_and_none_that_are_too_good(tmp_path):
+    diagnose(modelled(1, 8)).save_baseline(path := tmp_path / "baseline.json")
+    before = path.read_text()
+    diagnose(replace(lucky := sagging(range(6), 1.3), times=[*lucky.times[:-1], lucky.times[-1] * 0.99])).save_baseline(
+        path
+    )
+    old, new = (next(iter(json.loads(text)["sweeps"].values())) for text in (before, path.read_text()))
+    assert [size for size in old if new[size] != old[size]] == list(old)[-1:]
+    with pytest.raises(InputError, match="left alone"):
+        diagnose(sagging(range(12), 0.5)).save_baseline(path)
 
 
 @pytest.mark.parametrize("name", WELL)

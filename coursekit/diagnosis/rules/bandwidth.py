@@ -10,14 +10,17 @@ from coursekit.diagnosis.comparison import LARGE, Comparison
 from coursekit.diagnosis.findings import Evidence, Finding, Severity, finding
 from coursekit.diagnosis.hardware import HEALTHY, ON_GPUS
 from coursekit.diagnosis.nics import GBPS, Nics
+from coursekit.quantities import Floats
+from coursekit.readers import NcclTestsRun
 from coursekit.readers.lines import plural
-from coursekit.units import GB, format_rate
+from coursekit.units import GB, format_rate, format_size
 
 # Shares of the model's bandwidth.
 WARNING_BELOW, DOUBT_ABOVE = HEALTHY
 FAULT_BELOW = 0.5
 FAULT_BELOW_IF_IN_DOUBT = 0.2  # where a healthy machine may differ from the one that the model assumes
 FALL = 0.7  # of the sweep's own peak
+SAG = 0.3  # of what its best row promises for another size
 SOCKET_SPEED = 5 * GB  # under half of one 100 Gb/s NIC
 _RINGS = ("all_reduce", "all_gather", "reduce_scatter")
 
@@ -31,6 +34,7 @@ def check(case: Case) -> Iterator[Finding]:
             yield from _without_model(run, case.nics, is_large=is_large)
         if run.sweep.origin in ON_GPUS and run.sweep.ranks != 1:
             yield from _shape(run)
+            yield from _sag(run)
 
 
 def _against_model(run: Comparison, model: Prediction, nics: Nics | None) -> Iterator[Finding]:
@@ -148,3 +152,34 @@ def _shape(run: Comparison) -> Iterator[Finding]:
     if sizes[peak] >= LARGE and run.busbw[last] < FALL * run.busbw[peak]:
         title = f"{run.name} loses {1 - run.busbw[last] / run.busbw[peak]:.0%} of its bandwidth as messages grow"
         yield finding("warning", "falling-bandwidth", title, [run.row(peak), run.row(last)])
+
+
+def _sag(run: Comparison) -> Iterator[Finding]:
+    """One good row must not pass a run. So every three large rows in a row are held to what that one promises."""
+    main, found = run.sweep, []
+    for what, sizes, times in _series(run):
+        sizes, times = sizes[sizes >= LARGE], times[sizes >= LARGE]
+        if len(sizes) < 2:
+            continue
+        if run.prediction:
+            promised = run.model_times(sizes) * main.times[run.best] / run.prediction.time
+        else:
+            promised = sizes * np.interp(sizes, main.sizes, main.times / main.sizes)
+        stretches = np.median(np.lib.stride_tricks.sliding_window_view(promised / times, min(3, len(sizes))), axis=1)
+        found.append((float(stretches.min()), what, float(sizes[stretches.argmin() + 1])))
+    if found and (worst := min(found))[0] < SAG:
+        share, what, size = worst
+        title = f"{run.name} falls to {share:.0%} of its best form near {format_size(size, binary=True)}{what}"
+        is_sure = run.prediction is not None and share < SAG / 2
+        yield finding("fault" if is_sure else "warning", "uneven-bandwidth", title, [run.row(run.best)])
+
+
+def _series(run: Comparison) -> Iterator[tuple[str, Floats, Floats]]:
+    """The sizes and times of each type and op, and of the in-place half."""
+    yield "", run.sweep.sizes, run.sweep.times
+    for sweep in run.record.sweeps if len(run.record.sweeps) > 1 else ():
+        yield f" ({sweep.description})", sweep.sizes, sweep.times
+    if isinstance(run.record, NcclTestsRun):
+        rows = [(row.size, row.in_place.time) for row in run.record.rows if row.in_place and row.in_place.time > 0]
+        sizes, times = np.reshape(rows, (-1, 2)).T
+        yield ", in place", sizes, times

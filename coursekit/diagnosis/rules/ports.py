@@ -136,7 +136,8 @@ def _shortfall(case: Case, record: Ports, fabric: Family, peer: Family) -> tuple
     system, rate = hardware.system, hardware.system.nic_bandwidth / GBPS
     if _reaches(fabric, system):
         return None
-    if not (hardware.stated or fabric.is_large or any(run.nodes > 1 for run in case.comparisons)):
+    has_fabric = fabric.is_large or count in _ONE_SHORT
+    if not (hardware.stated or has_fabric or any(run.nodes > 1 for run in case.comparisons)):
         return None  # a lone node needs no fabric
     is_held_back = fabric.is_infiniband and fabric.is_large and 0 < fabric.rate < rate <= fabric.rating
     is_sure = is_held_back or (hardware.stated and is_whole)
