@@ -4,8 +4,9 @@ import json
 import re
 from typing import TYPE_CHECKING, Annotated
 
-from coursekit.cli.options import PLOT_FORMATS, option, without_thousands_commas, writing
+from coursekit.cli.options import PLOT_FORMATS, option, without_thousands_commas
 from coursekit.errors import InputError
+from coursekit.saving import draft_of
 from coursekit.textfiles import printable, show
 
 if TYPE_CHECKING:
@@ -100,8 +101,8 @@ def _job_text(step: "Step") -> str:
 def _save(built: "Design", path: str) -> None:
     from coursekit.figures.designs import draw_design
 
-    with writing(path):
-        draw_design(built).savefig(path)
+    with draft_of(path) as draft:
+        draw_design(built).savefig(draft)
 
 
 def _ratio(text: str) -> float:

@@ -5,7 +5,6 @@ from typing import Annotated
 
 import typer
 
-from coursekit.errors import InputError, whole_number
 from coursekit.textfiles import show
 
 
@@ -33,28 +32,20 @@ def estimate(
     Example: coursekit estimate all_reduce 1GB --system h100-sxm --nodes 4
     """
     from coursekit import collectives, specs, units
-    from coursekit.collectives.nccl.cases import with_network
+    from coursekit.collectives.nccl.columns import with_network
+    from coursekit.collectives.nccl.layout import spread
 
     nic_rate = None if nic_bandwidth is None else units.parse_rate(nic_bandwidth)
     hardware = with_network(specs.system(system), fabric=fabric, nics=nics_per_node, nic_rate=nic_rate)
-    if gpus is not None:
-        nodes, gpus_per_node = _spread(whole_number(gpus, "--gpus"), nodes, gpus_per_node, hardware.gpus_per_node)
+    nodes, gpus_per_node = spread(hardware, gpus, nodes, gpus_per_node)
     prediction = collectives.predict(
         collective,
         units.parse_size(size),
         hardware,
-        nodes=(hardware.nodes or 1) if nodes is None else nodes,
+        nodes=nodes,
         gpus_per_node=gpus_per_node,
         concurrent=concurrent,
         algorithm=algorithm,
         protocol=protocol,
     )
     show(json.dumps(prediction.to_dict(), indent=2) if as_json else str(prediction))
-
-
-def _spread(gpus: int, nodes: int | None, per_node: int | None, node_size: int) -> tuple[int, int]:
-    if per_node is None:
-        per_node = min(gpus, node_size) if nodes is None else max(gpus // whole_number(nodes, "--nodes"), 1)
-    if gpus % whole_number(per_node, "--gpus-per-node") or nodes not in (None, gpus // per_node):
-        raise InputError(f"{gpus} GPUs do not spread evenly over those nodes. Give --nodes and --gpus-per-node alone.")
-    return gpus // per_node, per_node

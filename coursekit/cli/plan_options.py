@@ -1,18 +1,17 @@
 """Reading the values of `coursekit plan`'s options."""
 
 import re
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from typing import Any
 
 from coursekit import specs
 from coursekit.cli.options import without_thousands_commas
-from coursekit.collectives.nccl.cases import with_network
-from coursekit.errors import InputError, unknown_name, whole_number
+from coursekit.collectives.nccl.columns import YES_OR_NO, with_domain, with_network, with_taper
+from coursekit.errors import InputError, unknown_name
 from coursekit.training import Layout
 from coursekit.units import parse_rate, parse_size, parse_time
 
 _HARDWARE = ("system", "fabric", "nics_per_node", "nic_bandwidth", "domain_size", "oversubscription")
-_WORDS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
 
 
 def layout_settings(text: str) -> dict[str, Any]:
@@ -20,9 +19,9 @@ def layout_settings(text: str) -> dict[str, Any]:
     defaults, settings = asdict(Layout()), dict[str, Any]()
     for name, value in _pairs(text, "setting", tuple(defaults), "tp=8,pp=4").items():
         if isinstance(defaults[name], bool):
-            if value.lower() not in _WORDS:
+            if value.lower() not in YES_OR_NO:
                 raise InputError(f"{name} must be yes or no, not {value[:40]!r}.")
-            settings[name] = _WORDS[value.lower()]
+            settings[name] = YES_OR_NO[value.lower()]
         elif name == "bucket_size":
             settings[name] = parse_size(value)
         else:
@@ -40,19 +39,9 @@ def changed_system(system: specs.System, text: str) -> specs.System:
         nic_rate=parse_rate(changes["nic_bandwidth"]) if "nic_bandwidth" in changes else None,
     )
     if "domain_size" in changes:
-        size = whole_number(_as(int, "domain_size", changes["domain_size"]), "domain_size", most=2**20)
-        if size % system.gpus_per_node and system.gpus_per_node % size:
-            raise InputError(f"domain_size must divide a node's {system.gpus_per_node} GPUs, or be a multiple of them.")
-        # Only switches join GPUs in different nodes.
-        if size > system.gpus_per_node and system.scale_up_kind == "mesh":
-            system = replace(system, scale_up_kind="switch")
-        system = replace(system, domain_size=size)
+        system = with_domain(system, _as(int, "domain_size", changes["domain_size"]))
     if "oversubscription" in changes:
-        down, _, up = changes["oversubscription"].partition(":")
-        down_rate, up_rate = _as(float, "oversubscription", down), _as(float, "oversubscription", up or "1")
-        if not 0 < up_rate <= down_rate < 1e4 * up_rate:
-            raise InputError("oversubscription is a ratio of down to up, 1 or more, as in 2 or 4:3.")
-        system = replace(system, network=replace(system.network, oversubscription=down_rate / up_rate))
+        system = with_taper(system, changes["oversubscription"])
     return system
 
 

@@ -11,10 +11,13 @@ from typing import Any
 
 from coursekit import training
 from coursekit.cli import plan_options
-from coursekit.cli.options import PLOT_FORMATS, writing
+from coursekit.cli.options import PLOT_FORMATS
 from coursekit.errors import InputError, whole_number
+from coursekit.saving import draft_of
 from coursekit.textfiles import display_name, printable, show
 from coursekit.training import Job, Plan, Step
+from coursekit.training.accuracy import healthy_range, kind_of
+from coursekit.training.measured import error_sentence
 from coursekit.training.what_if import fastest, resized
 from coursekit.units import format_rate, format_time
 
@@ -66,9 +69,12 @@ def _answers(found: Plan, questions: Questions, fixed: dict[str, Any]) -> Iterat
             and run.job.system.id == job.system.id
         ):
             title = f"The published layout ({run.source}; {format_time(run.time)} a step)"
-            yield _placing(title, found, dict(run.settings))
+            yield _placing(title, found, training.step(job, training.Layout(**run.settings)))
     for text in questions.compare:
-        yield _placing("Your layout", found, fixed | plan_options.layout_settings(text))
+        try:
+            yield _placing("Your layout", found, fastest(job, gpus, fixed | plan_options.layout_settings(text)))
+        except training.NoLayout as error:
+            yield _wrapped(f"Your layout has no rank: {error}")
     for text in questions.what_if:
         yield _what_if(text, found.best, fixed)
     if questions.least_bandwidth is not None:
@@ -86,14 +92,11 @@ def _answers(found: Plan, questions: Questions, fixed: dict[str, Any]) -> Iterat
             _save(curve, questions.plot)
 
 
-def _placing(title: str, found: Plan, settings: dict[str, Any]) -> str:
-    try:
-        step = fastest(found.best.job, found.best.layout.gpus, settings)
-    except training.NoLayout as error:
-        return _wrapped(f"{title} has no rank: {error}")
+def _placing(title: str, found: Plan, step: Step) -> str:
+    memory = "" if step.memory.fits else f" It ran, though the model has it holding {step.memory}."
     return _wrapped(
         f"{title} ranks {found.rank(step)} of {len(found.steps):,}, at {format_time(step.time)} and {step.mfu:.0%} MFU "
-        f"as {step.layout}. {found.why(step)}"
+        f"as {step.layout}. {found.why(step)}{memory}"
     )
 
 
@@ -131,27 +134,36 @@ def _measured(job: Job, gpus: int, questions: Questions, fixed: dict[str, Any]) 
         # Between runs of different sizes, it is the data-parallel degree that changes.
         settings = {name: value for name, value in fixed.items() if name != "dp" or count == gpus}
         step = fastest(resized(job, gpus, count) if questions.weak else job, count, settings)
-        assumed = f"Taking the layout to be {step.layout} (--fix says otherwise):"
-        yield _wrapped(f"{assumed} {training.explain(step, seconds, baseline=baseline)}")
+        explanation = training.explain(step, seconds, baseline=baseline)
+        text = f"Taking the layout to be {step.layout} (--fix says otherwise): {explanation}"
+        if explanation.verdict == "slower" and baseline is None and (other := _as_slow(step, seconds, settings)):
+            text = (
+                f"{format_time(seconds)} measured on {count:,} GPUs gets no verdict until you give your layout with "
+                f"--fix. On a healthy network, {step.layout.mesh} takes {format_time(step.time)} and "
+                f"{other.layout.mesh} takes {format_time(other.time)} (model)."
+            )
+        yield _wrapped(text)
         baseline = baseline or (step, seconds)
 
 
+def _as_slow(best: Step, seconds: float, settings: dict[str, Any]) -> Step | None:
+    """Another mesh that the settings allow, and that would account for `seconds`."""
+    least = seconds / healthy_range(best.job)[1]
+    meshes = training.plan(best.job, best.layout.gpus, **settings).steps
+    return next((each for each in meshes if each.time >= least and each.layout.cp in (1, best.layout.cp)), None)
+
+
 def _cautions(best: Step) -> list[str]:
-    job = best.job
-    untested = {
-        "mixtures of experts": job.model.experts,
-        "fp8": job.dtype == "fp8",
-        f"the {job.system.accelerator.name}": job.system.accelerator.architecture not in ("ampere", "hopper"),
-    }
-    names = [name for name, applies in untested.items() if applies]
-    return [_wrapped(f"Not validated against measured runs: {', '.join(names)}.")] if names else []
+    if kind_of(best.job) == "dense":
+        return []
+    return [_wrapped(f"The model was not fitted to jobs of this kind. {error_sentence(best.job)}")]
 
 
 def _save(curve: training.Scaling, path: str) -> None:
     from coursekit import figures
 
-    with writing(path):
-        figures.draw(curve).savefig(path)
+    with draft_of(path) as draft:
+        figures.draw(curve).savefig(draft)
 
 
 def _wrapped(text: str) -> str:

@@ -8,6 +8,8 @@ import typer
 if TYPE_CHECKING:
     from coursekit.spreadsheets import Table
 
+_MOST_NOTES = 10
+
 
 def predict(
     cases: Annotated[str, typer.Argument(metavar="CASES.csv", help="A CSV or TSV table; - is standard input.")],
@@ -21,7 +23,7 @@ def predict(
     from coursekit.spreadsheets import read_table
 
     table = read_table(cases)
-    text, report = _training_runs(table) if "tp" in table.columns else _collectives(table)
+    text, report = _training_runs(table) if holds_training_runs(table) else _collectives(table)
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(encoding="utf-8")
     print(text, end="", flush=True)
@@ -29,8 +31,20 @@ def predict(
         print(report, file=sys.stderr)
 
 
+def holds_training_runs(table: "Table") -> bool:
+    if any(row.text("collective", "") for row in table.rows):
+        return False
+    from coursekit.training.cases import VOCABULARY
+
+    return any(VOCABULARY.meaning(each) in ("tp", "seq_len") for each in table.columns)
+
+
+def _unused(headings: list[str]) -> list[str]:
+    return [f"Passed through, and not used in the prediction: {', '.join(headings)}."] if headings else []
+
+
 def _collectives(table: "Table") -> tuple[str, str]:
-    from coursekit.collectives.nccl.cases import predict_cases
+    from coursekit.collectives.nccl.cases import VOCABULARY, predict_cases
     from coursekit.collectives.nccl.fitted import current_fit
     from coursekit.collectives.nccl.measurements import read_measurements
     from coursekit.collectives.nccl.reports import accuracy_report
@@ -42,6 +56,7 @@ def _collectives(table: "Table") -> tuple[str, str]:
     jobs = {(case.collective, id(case.system), case.nodes): case for case in data.cases}.values()
     if gaps := sorted({gap for job in jobs for gap in current_fit().gaps(job.collective, job.system, job.nodes)}):
         notes.append(f"Some rows are extrapolated. The fit saw no measurements of: {'; '.join(gaps[:10])}.")
+    notes += _unused(VOCABULARY.unused(table))
     return table.to_csv({"predicted_us": [f"{1e6 * time:.2f}" for time in times]}), "\n\n".join(notes)
 
 
@@ -50,13 +65,20 @@ def _training_runs(table: "Table") -> tuple[str, str]:
 
     from coursekit.collectives.nccl.measurements import measured_column, site_column
     from coursekit.collectives.nccl.scoring import error_summary
-    from coursekit.training.cases import predict_table
+    from coursekit.training.cases import VOCABULARY, Cases
+    from coursekit.training.constants import fitted
 
-    times, measured, report = predict_table(table), measured_column(table, "step_s"), ""
+    cases = Cases(table)
+    times, doubts, measured = cases.times(fitted()), cases.doubts(), measured_column(table, "step_s")
+    notes = [str(row.error(f"{doubt}.")) for row, doubt in zip(table.rows, doubts, strict=True) if doubt]
+    added = {"predicted_note": doubts} if notes or "predicted_note" in table.columns else {}
+    if len(notes) > _MOST_NOTES:
+        notes[_MOST_NOTES:] = [f"The predicted_note column has {len(notes) - _MOST_NOTES:,} more."]
     if (known := np.isfinite(measured)).any():
         median, worst_tenth = error_summary(times[known], measured[known], site_column(table)[known])
-        report = (
+        notes.append(
             f"Error against step_s in {known.sum():,} rows: median {median:.1%}, 90th percentile {worst_tenth:.1%}. "
             "Every site weighs the same."
         )
-    return table.to_csv({"predicted_s": [f"{time:.6g}" for time in times]}), report
+    notes += _unused(VOCABULARY.unused(table))
+    return table.to_csv(added | {"predicted_s": [f"{time:.6g}" for time in times]}), "\n".join(notes)

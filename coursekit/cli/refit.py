@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from coursekit.cli.options import PLOT_FORMATS, writing
+from coursekit.cli.options import PLOT_FORMATS
+from coursekit.cli.predict import holds_training_runs
 from coursekit.errors import InputError
+from coursekit.saving import draft_of
 from coursekit.textfiles import display_name, show
 
 if TYPE_CHECKING:
@@ -38,7 +40,7 @@ def refit(
         fit = fitted.current_fit()
     else:
         rows = read_table(table)
-        if "tp" in rows.columns:
+        if holds_training_runs(rows):
             _refit_training(rows, install, other_outputs=bool(out or plot))
             return
         fit = validation.refit(read_measurements(rows), lambda message: print(message, file=sys.stderr))
@@ -56,14 +58,14 @@ def refit(
 
 
 def _refit_training(runs: "Table", install: bool, *, other_outputs: bool) -> None:
-    from coursekit.training import constants, fitting
+    from coursekit.training import fitting
 
     if other_outputs:
         raise InputError(f"{runs.file} holds training runs, and --out and --plot are for collectives. Use --install.")
     fit = fitting.refit(runs)
     show(str(fit))
     if install:
-        _write(Path(str(constants.DATA_FILE)), fit.write)
+        print(f"Wrote {display_name(fit.write())}", file=sys.stderr)
 
 
 def _check_output(path: Path | None, option: str, endings: tuple[str, ...]) -> None:
@@ -75,6 +77,6 @@ def _check_output(path: Path | None, option: str, endings: tuple[str, ...]) -> N
 
 
 def _write(path: Path, write: Callable[[Path], object]) -> None:
-    with writing(path):
-        write(path)
+    with draft_of(path) as draft:
+        write(draft)
     print(f"Wrote {display_name(path)}", file=sys.stderr)

@@ -5,12 +5,13 @@ from enum import Enum
 from typing import Any
 
 from coursekit.errors import InputError
-from coursekit.units import GB, TB
+from coursekit.units import GB, TB, MiB
 
 # What one printed unit is worth inside the package.
 SCALES = {
     "": 1.0,
     "GB": GB,
+    "MiB": MiB,
     "GB/s": GB,
     "TB/s": TB,
     "Gb/s": GB / 8,

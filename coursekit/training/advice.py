@@ -39,7 +39,7 @@ def shortfall(step: "Step") -> str:
         cause = f"activations take {format_size(memory.activations)}"
         cure = "more tensor or context parallelism"
         if layout.micro_batch > 1 or layout.recompute != "full":
-            cure = "a smaller micro-batch" if layout.micro_batch > 1 else "more recomputation"
+            cure = "a smaller micro-batch" if layout.micro_batch > 1 else "full recomputation"
     else:
         cause = f"weights, gradients and optimiser state take {format_size(memory.total - memory.activations)}"
         sharded = layout.zero_stage == 3 and layout.replicas == 1

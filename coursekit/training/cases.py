@@ -1,35 +1,79 @@
 """Training runs as rows of a table, for `coursekit predict` and for the fit."""
 
-import re
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import fields, replace
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from coursekit import specs
-from coursekit.collectives.nccl.cases import with_network_of
+from coursekit.collectives.nccl import columns
+from coursekit.collectives.nccl.cases import size_in
+from coursekit.collectives.nccl.layout import spread
 from coursekit.errors import InputError, whole_number
 from coursekit.quantities import Floats
+from coursekit.specs.model_config import looks_like_a_config
+from coursekit.specs.names import find
 from coursekit.spreadsheets import Row, Table
 from coursekit.training.batch import Batch
-from coursekit.training.constants import Constants, fitted
+from coursekit.training.constants import Constants
 from coursekit.training.fast import step_times
 from coursekit.training.job import Job
 from coursekit.training.layout import Layout
 from coursekit.training.memory import spare_memory
 from coursekit.training.search import divisors
-from coursekit.training.validity import check_size, splits_layers
+from coursekit.training.validity import check_possible, splits_layers, unevenness
+from coursekit.units import format_size
 
 MOST_ROWS = 20_000
-_WORDS = {"1": True, "true": True, "yes": True, "y": True, "0": False, "false": False, "no": False, "n": False}
-_EXPERT_COLUMNS = ("experts", "experts_per_token", "shared_experts", "expert_hidden", "leading_dense_layers")
+_SHAPE = [item for item in fields(specs.LLM) if item.type is not str]
+_LEAST_SHAPE = ("layers", "hidden", "ffn_hidden", "heads", "vocab")
+_OFF = "0|no|false|off|none"
 
-
-def predict_table(table: Table) -> Floats:
-    """Modelled seconds per step for each row. The manual's page on planning lists the columns."""
-    return Cases(table).times(fitted())
+# The other names are those of Megatron-LM, torchtitan and config.json.
+VOCABULARY = columns.Vocabulary(
+    names={item.name: "" for item in (*_SHAPE, *fields(Layout))}
+    | {
+        "model": "",
+        "global_batch": "gbs",
+        "seq_len": "seq_length sequence_length",
+        "micro_batch": "mbs",
+        "micro_batches": "grad_accum grad_accum_steps gradient_accumulation gradient_accumulation_steps",
+        "tp": "tensor_parallel tensor_model_parallel",
+        "pp": "pipeline_parallel pipeline_model_parallel",
+        "cp": "context_parallel",
+        "dp": "data_parallel",
+        "ep": "expert_parallel expert_model_parallel",
+        "etp": "expert_tensor_parallel",
+        "virtual_stages": "vp vpp virtual_pipeline_model_parallel",
+        "zero_stage": "zero",
+        "recompute": "recomputation recompute_granularity",
+        "sequence_parallel": "sp",
+        "tp_overlap": "tp_comm_overlap",
+        "dtype": "precision",
+        "attention": "",
+        "flash_attention": "flash_attn",
+        "layers": "hidden_layers",
+        "ffn_hidden": "intermediate",
+        "heads": "attention_heads",
+        "kv_heads": "key_value_heads query_groups",
+        "tied_embeddings": "tie_word_embeddings",
+    },
+    settings=(
+        "parallel[a-z]*|tp|pp|cp|dp|ep|pipeline|stages?|interleav[a-z]*|zero[0-3]?|[fh]sdp2?|ddp|shard[a-z]*|overlap|"
+        "offload[a-z]*|checkpointing|activations?|ac|recomput[a-z]*|accum[a-z]*|micro[a-z]*|batch|seq|sequence|context|"
+        "optimi[sz]er|precision|dtype|fp[48]|quant[a-z]*|lora|mtp|dispatcher|routing|moe|experts?|top_?k|layers|heads|"
+        "ffn|kv|attention|attn|window|bucket|prefetch|schedule"
+    ),
+    assumed={
+        "mtp|ep_overlap|offload[a-z]*|lora|window|quant[a-z]*": _OFF,
+        "dispatcher": "alltoall",
+        "routing": "balanced",
+        "optimi[sz]er": "adamw?",
+        "(?:lr|rate)_schedule": ".*",
+    },
+)
 
 
 class Cases:
@@ -42,18 +86,29 @@ class Cases:
         if len(table.rows) > MOST_ROWS:
             raise InputError(f"{table.file}: more than the limit of {MOST_ROWS:,} training runs.")
         self._count = len(table.rows)
+        self.runs: list[tuple[Job, Layout]] = []  # each with the first of its choices
+        self._short = np.zeros(self._count)
         systems: dict[str, specs.System] = {}
         by_system: defaultdict[specs.System, list[tuple[int, Job, Layout]]] = defaultdict(list)
-        for index, row in enumerate(table.rows):
+        for index, row in enumerate(VOCABULARY.rows(table)):
             job, layouts = _read(row, systems)
+            self.runs.append((job, layouts[0]))
             by_system[job.system] += [(index, job, layout) for layout in layouts]
         self._batches = []
         for entries in by_system.values():
             rows, batch = np.array([entry[0] for entry in entries]), Batch.of([entry[1:] for entry in entries])
-            # These runs took place, so one choice is kept even where none seems to fit.
+            # The run may have taken place, so one choice is kept even where none seems to fit.
             short = np.maximum(-spare_memory(batch), 0)
-            kept = short <= self._least(rows, short)[rows]
+            self._short[rows] = self._least(rows, short)[rows]
+            kept = short <= self._short[rows]
             self._batches.append((rows[kept], batch[kept]))
+
+    def doubts(self) -> list[str]:
+        """For each row, why it may not run as it is written; empty where there is no reason."""
+        return [
+            "; ".join([f"does not fit in memory, by {format_size(short)} a GPU"] * bool(short) + [*unevenness(*run)])
+            for short, run in zip(self._short, self.runs, strict=True)
+        ]
 
     def times(self, constants: Constants) -> Floats:
         return reduce(np.minimum, (self._least(rows, step_times(batch, constants)) for rows, batch in self._batches))
@@ -66,100 +121,101 @@ class Cases:
 
 def _read(row: Row, systems: dict[str, specs.System]) -> tuple[Job, list[Layout]]:
     try:
+        if (name := row.text("system")) not in systems:
+            systems[name] = specs.system(name)
+        system = systems[name]
+        layout = _layout(row, system)
+        nodes = -(-layout.gpus // system.gpus_per_node)
         job = Job(
             _model(row),
-            _system(row, systems),
+            columns.with_hardware_of(row, system, nodes, system.gpus_per_node),
             global_batch=row.whole("global_batch"),
             seq_len=row.whole("seq_len"),
-            attention=row.text("attention", "") or _attention(row),
+            attention=row.text("attention", "flash" if columns.flag(row, "flash_attention", True) else "standard"),
             dtype=row.text("dtype", "bf16"),
         )
-        return job, _layouts(row, job)
+        if columns.flag(row, "flash_attention", flash := job.attention != "standard") != flash:
+            raise InputError(f"attention is {job.attention}, and flash_attention says otherwise. Keep one.")
+        if job.model.experts and row.whole("etp", layout.tp) != layout.tp:
+            raise InputError(f"etp must equal tp ({layout.tp}): the model splits an expert as it does any other block.")
+        return job, _choices(row, job, layout)
     except InputError as error:
         raise row.located(error) from None
 
 
-def _system(row: Row, known: dict[str, specs.System]) -> specs.System:
-    if (name := row.text("system")) not in known:
-        known[name] = specs.system(name)
-    system = with_network_of(row, known[name])
-    return replace(system, domain_size=whole_number(row.whole("nvlink_domain", system.domain_size), "nvlink_domain"))
-
-
-def _attention(row: Row) -> str:
-    """Most reports say only "flash". Context parallelism and TP overlap are younger than its second generation."""
-    if not _flag(row, "flash_attention", True):
-        return "standard"
-    return "flash" if _flag(row, "tp_overlap", True) or row.whole("cp", 1) > 1 else "early-flash"
-
-
 def _model(row: Row) -> specs.LLM:
-    """A row that gives a shape is taken at its word, and `model` is then only a label."""
-    if not row.text("layers", ""):
-        if not (name := row.text("model", "")):
-            raise InputError("give a model, such as llama3-70b, or its shape: layers, hidden, heads and so on.")
-        return specs.llm(name)
-    hidden, heads = (whole_number(row.whole(column), column, most=2**24) for column in ("hidden", "heads"))
-    gated = _flag(row, "gated_mlp", True)
-    experts: dict[str, Any] = {column: row.whole(column, 0) for column in _EXPERT_COLUMNS}
-    return specs.LLM(
-        id="",
-        name=row.text("model", "this model"),
-        layers=row.whole("layers"),
-        hidden=hidden,
-        ffn_hidden=row.whole("ffn_hidden"),
-        heads=heads,
-        kv_heads=row.whole("kv_heads", heads),
-        head_dim=row.whole("head_dim", max(hidden // heads, 1)),
-        vocab=row.whole("vocab"),
-        gated_mlp=gated,
-        # GPT's descendants tie their embeddings, and Llama's do not.
-        tied_embeddings=_flag(row, "tied_embeddings", not gated),
-        **experts,
-    )
+    """The model that is named, with any figures that the row changes. Beside a whole shape, a name may be a label."""
+    shape: dict[str, Any] = {
+        item.name: columns.flag(row, item.name, False)
+        if item.type is bool
+        else whole_number(row.whole(item.name), item.name, least=0, most=2**40)
+        for item in _SHAPE
+        if row.text(item.name, "")
+    }
+    name = row.text("model", "")
+    is_known = find(name, specs.table("llms").rows) or (looks_like_a_config(name) and name.endswith(".json"))
+    if name and (is_known or "layers" not in shape):
+        named = specs.llm(name)
+        if (widths := (shape.get("hidden", named.hidden), shape.get("heads", named.heads))) != (named.hidden, named.heads):
+            shape = {"head_dim": widths[0] // max(widths[1], 1)} | shape
+        model = replace(named, **shape)
+    elif "layers" in shape:
+        _, hidden, _, heads, _ = (whole_number(row.whole(column), column, most=2**24) for column in _LEAST_SHAPE)
+        usual = {"kv_heads": heads, "head_dim": max(hidden // heads, 1)}
+        model = specs.LLM(id="", name=name or "this model", **usual | shape)
+    else:
+        raise InputError("give a model, such as llama3-70b, or its shape: layers, hidden, heads and so on.")
+    if model.heads % model.kv_heads:
+        raise InputError(f"kv_heads ({model.kv_heads}) must divide heads ({model.heads}).")
+    if not model.experts and (stray := [key for key in shape if "expert" in key and shape[key]]):
+        raise InputError(f"{stray[0]} needs experts, the number of routed experts in a layer.")
+    return model
 
 
-def _layouts(row: Row, job: Job) -> list[Layout]:
-    mesh: dict[str, Any] = {axis: whole_number(row.whole(axis, 1), axis) for axis in ("tp", "pp", "cp")}
-    per_replica = mesh["tp"] * mesh["pp"] * mesh["cp"]
-    layout = Layout(
-        **mesh,
-        dp=row.whole("dp") if row.text("dp", "") else max(row.whole("gpus") // per_replica, 1),
-        ep=row.whole("ep", 1),
-        zero_stage=row.whole("zero_stage", 1),
-        recompute=row.text("recompute", "none"),
-        sequence_parallel=_flag(row, "sequence_parallel", True),
-        tp_overlap=_flag(row, "tp_overlap", True),
-        order=row.text("order", Layout.order),
-    )
-    if row.whole("gpus", layout.gpus) != layout.gpus:
-        raise InputError(f"tp × pp × cp × dp is {layout.gpus:,}, but gpus is {row.whole('gpus'):,}.")
-    if layout.pp > job.model.layers + 2:
-        raise InputError(f"{job.model.layers} layers cannot fill {layout.pp} pipeline stages.")
-    if layout.dp > job.global_batch:
-        raise InputError(f"a global batch of {job.global_batch:,} sequences is too few for a dp of {layout.dp:,}.")
-    check_size(job.system, layout.gpus)
+def _layout(row: Row, system: specs.System) -> Layout:
+    """All but the micro-batch and the virtual stages."""
+    settings: dict[str, Any] = {}
+    for name, default in vars(Layout()).items():
+        if name in ("micro_batch", "virtual_stages") or not row.text(name, ""):
+            continue
+        if isinstance(default, bool):
+            settings[name] = columns.flag(row, name, default)
+        elif name == "bucket_size":
+            settings[name] = size_in(row, name)
+        else:
+            settings[name] = {int: row.whole, float: row.number, str: row.text}[type(default)](name)  # type: ignore[operator]
+    tp, pp, cp = (whole_number(settings.get(axis, 1), axis) for axis in ("tp", "pp", "cp"))
+    gpus, nodes, per_node = (row.whole(column, None) for column in ("gpus", "nodes", "gpus_per_node"))
+    if gpus is None and nodes is None:
+        gpus = tp * pp * cp * row.whole("dp") if "dp" in settings else row.whole("gpus")
+    if nodes is not None or per_node is not None:
+        nodes, per_node = spread(system, gpus, nodes, per_node)
+        gpus = nodes * per_node
+        if per_node > system.gpus_per_node or (nodes > 1 and per_node < system.gpus_per_node):
+            raise InputError(f"gpus_per_node is {per_node}, but a run fills {system.name}'s nodes of {system.gpus_per_node}.")
+    layout = Layout(**{"dp": max(whole_number(gpus, "gpus") // (tp * pp * cp), 1)} | settings)
+    if gpus != layout.gpus:
+        raise InputError(f"tp × pp × cp × dp is {layout.gpus:,}, but gpus is {gpus:,}.")
+    return layout
 
-    share, layers = job.global_batch // layout.dp, job.model.layers
+
+def _choices(row: Row, job: Job, layout: Layout) -> list[Layout]:
+    share, layers = -(-job.global_batch // layout.dp), job.model.layers
     micro_batch, rounds = row.whole("micro_batch", None), row.whole("virtual_stages", None)
-    if layout.pp == 1:
+    if (passes := row.whole("micro_batches", None)) is not None:
+        micro_batch = -(-share // whole_number(passes, "micro_batches")) if micro_batch is None else micro_batch
+        if -(-share // whole_number(micro_batch, "micro_batch")) != passes:
+            raise InputError(f"a replica's {share:,} sequences do not make {passes:,} micro_batches of {micro_batch:,}.")
+    if layout.pp == 1 or (rounds is None and layout.schedule == "gpipe"):
         rounds = 1
-    if rounds is not None and rounds * layout.pp > layers + 2:
-        raise InputError(f"{layers} layers cannot fill {rounds * layout.pp} chunks (pp × virtual_stages).")
-    return [
+    least = replace(
+        layout, micro_batch=1 if micro_batch is None else micro_batch, virtual_stages=1 if rounds is None else rounds
+    )
+    check_possible(job, least)
+    choices = [
         replace(layout, micro_batch=size, virtual_stages=each)
-        for size in (divisors(share) if micro_batch is None else [whole_number(micro_batch, "micro_batch")])
+        for size in (divisors(share) if micro_batch is None else [micro_batch])
         for each in (range(1, (layers + 2) // layout.pp + 1) if rounds is None else [rounds])
-        if rounds is not None
-        or each == 1
-        or (splits_layers(layers, layout.pp, each) and share // size % layout.pp == 0)
+        if each == 1 or (share // size % layout.pp == 0 and (rounds or splits_layers(layers, layout.pp, each)))
     ]
-
-
-def _flag(row: Row, column: str, default: bool) -> bool:
-    if not (cell := row.text(column, "")):
-        return default
-    # A spreadsheet may save 1 as 1.00, or as text behind an apostrophe.
-    if (word := re.sub(r"^'|[.,]0+$", "", cell.lower())) not in _WORDS:
-        raise InputError(f"{column} must be 0 or 1, not {cell[:40]!r}.")
-    return _WORDS[word]
+    return choices or [least]

@@ -73,12 +73,10 @@ class _Pricer:
         routed = self._tensor_parallel(messages.activations(batch) * batch.experts_per_token)
         mlp_tp_seconds = (1 - batch.with_experts) * tp_seconds + batch.with_experts * routed
 
-        # Full recomputation repeats the forward pass and its traffic. Selective recomputation repeats only what is
-        # cheap to compute and large to keep: the norms, the activation function, and attention's scores.
-        full, selective = 1.0 * batch.has("recompute", "full"), batch.has("recompute", "selective")
-        scores = attention.attention * (1 - batch.flash_attention)
-        attention_again = full * attention.forward + selective * (scores + attention.elementwise / 4)
-        mlp_again = full * mlp.forward + selective * mlp.elementwise / 2
+        # Full recomputation repeats the forward pass and its traffic. Selective recomputation is Megatron-LM's: it
+        # repeats attention's core, from queries, keys and values to their weighted sum, whatever the kernel.
+        full, core_again = 1.0 * batch.has("recompute", "full"), 1.0 - batch.has("recompute", "none")
+        attention_again = full * attention.forward + (core_again - full) * attention.attention
 
         def context(laps: Numbers, beside: Numbers) -> Exchange:
             stall = ring_stall(laps * ring, beside, batch.cp, self.constants.contention)
@@ -93,14 +91,14 @@ class _Pricer:
         )
         backward = (
             Piece(
-                mlp.backward + mlp_again,
+                mlp.backward + full * mlp.forward,
                 (experts(1 + full), self._tp((1 + full) * mlp_tp_seconds, (2 + full) * mlp.matmul)),
             ),
             Piece(
                 attention.backward + attention_again,
                 (
                     # Keys and values go round again, and their gradients with them.
-                    context(2 + full, attention.attention_backward + full * attention.attention),
+                    context(2 + core_again, attention.attention_backward + core_again * attention.attention),
                     self._tp((1 + full) * tp_seconds, (2 + full) * attention.matmul),
                 ),
             ),

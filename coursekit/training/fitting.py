@@ -11,11 +11,14 @@ import tomlkit
 from numpy.typing import NDArray
 from scipy.optimize import least_squares
 
+from coursekit.collectives.nccl.columns import flag
 from coursekit.collectives.nccl.scoring import site_quantiles
+from coursekit.errors import InputError
 from coursekit.quantities import Floats
 from coursekit.saving import write_whole
 from coursekit.spreadsheets import Table
 from coursekit.textfiles import printable
+from coursekit.training import accuracy
 from coursekit.training.cases import Cases
 from coursekit.training.constants import DATA_FILE, Constants, stored
 
@@ -30,22 +33,24 @@ class Refit:
 
     constants: Constants
     sources: NDArray[np.str_]
-    in_sample: Floats
-    left_out: Floats | None  # None where there is only one source
+    in_sample: Floats  # NaN for a run that was held out
+    left_out: Floats  # NaN for the fitted runs, where there is only one source of them
+    ranges: dict[str, dict[str, list[float]]]
 
     def write(self, path: Path | None = None) -> Path:
         """Save the constants: over the package's own, unless given a path."""
         document = tomlkit.parse(DATA_FILE.read_text(encoding="utf-8"))
         for name, value in asdict(self.constants).items():
             document["constants"][name]["value"] = value  # type: ignore[index, unused-ignore]
+        document["ranges"] = self.ranges
         path = path or Path(str(DATA_FILE))
         write_whole(path, tomlkit.dumps(document))
         stored.cache_clear()
         return path
 
     def __str__(self) -> str:
-        def errors(ratios: Floats | None, rows: NDArray[np.bool_]) -> str:
-            if ratios is None:
+        def errors(ratios: Floats, rows: NDArray[np.bool_]) -> str:
+            if not (rows := rows & np.isfinite(ratios)).any():
                 return f"{'-':>16}"
             median, worst_tenth = site_quantiles(np.abs(ratios[rows] - 1), self.sources[rows], (0.5, 0.9))
             return f"{f'{median:.1%} / {worst_tenth:.1%}':>16}"
@@ -53,25 +58,37 @@ class Refit:
         groups = {printable(str(source)): self.sources == source for source in np.unique(self.sources)}
         lines = [f"{name:22}{value:g}" for name, value in asdict(self.constants).items()]
         lines += ["", f"{'error, median / p90':22}{'runs':>5}{'in sample':>16}{'source left out':>16}"]
-        for name, rows in [*groups.items(), ("all", np.full(len(self.sources), True))]:
+        for name, rows in [*groups.items(), ("all fitted", np.isfinite(self.in_sample))]:
             lines.append(f"{name:22}{rows.sum():5}{errors(self.in_sample, rows)}{errors(self.left_out, rows)}")
+        lines += ["", "measured / modelled, least to most, for runs that the fit had not seen"]
+        for kind, found in self.ranges.items():
+            lines += [f"{f'{kind}, {name}':22}{least:.2f} to {most:.2f}" for name, (least, most) in found.items()]
         return "\n".join(lines)
 
 
-def refit(table: Table, *, validate: bool = True) -> Refit:
-    """Fit to a table of runs that has a `step_s` column. Every `site` weighs the same, however many runs it has."""
+def refit(table: Table) -> Refit:
+    """Fit to a table of runs that has a `step_s` column. Every `site` weighs the same, however many runs it has.
+
+    A run whose `held_out` is 1 is only scored.
+    """
     measured = np.array([row.number("step_s") for row in table.rows])
     if (measured <= 0).any():
         raise table.rows[int(np.argmin(measured))].error("step_s must be more than zero.")
     cases, sources = Cases(table), np.array([row.text("site", "") for row in table.rows])
-    weights = _equal_sources(sources)
-    constants, left_out = _fit(cases, measured, weights), None
-    if validate and len(set(sources)) > 1:
-        left_out = np.empty(len(measured))
-        for source in set(sources):
-            unseen = sources == source
-            left_out[unseen] = (cases.times(_fit(cases, measured, weights * ~unseen)) / measured)[unseen]
-    return Refit(constants, sources, cases.times(constants) / measured, left_out)
+    held_out = np.array([flag(row, "held_out", False) for row in table.rows])
+    if held_out.all():
+        raise InputError(f"{table.file}: every run is held_out, which leaves nothing to fit.")
+    weights = np.zeros(len(measured))
+    weights[~held_out] = _equal_sources(sources[~held_out])
+    constants = _fit(cases, measured, weights)
+    ratios = cases.times(constants) / measured
+    left_out, fitted_sources = np.where(held_out, ratios, np.nan), set(sources[~held_out])
+    for source in fitted_sources if len(fitted_sources) > 1 else ():
+        unseen = sources == source
+        left_out[unseen] = (cases.times(_fit(cases, measured, weights * ~unseen)) / measured)[unseen]
+    scored = np.flatnonzero(np.isfinite(left_out))
+    ranges = accuracy.ranges([cases.runs[at] for at in scored], sources[scored].tolist(), 1 / left_out[scored])
+    return Refit(constants, sources, np.where(held_out, np.nan, ratios), left_out, ranges)
 
 
 def _equal_sources(sources: NDArray[np.str_]) -> Floats:

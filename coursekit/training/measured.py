@@ -1,19 +1,19 @@
 """Does the network explain a step time that someone has measured? (Chapter 12.)"""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from coursekit.quantities import positive
+from coursekit.training.accuracy import KINDS, healthy_range, kind_of
 from coursekit.training.batch import Batch
 from coursekit.training.constants import fitted
 from coursekit.training.fast import step_times
+from coursekit.training.job import Job
 from coursekit.training.steps import Step
 from coursekit.units import format_rate, format_time
 
-# The model's error on nine in ten runs from a source that it has not seen, and a tighter allowance for the ratio of
-# two runs on one cluster, in which their kernels' speed cancels.
-_ALONE, _AGAINST_BASELINE = 0.17, 0.05
 _NIC_SHARES = np.geomspace(1, 1 / 256, 25)
 _NOTICEABLE = 0.05  # of the step
 
@@ -24,7 +24,7 @@ class Explanation:
 
     measured: float
     expected: float
-    verdict: str  # "as modelled", "slower" or "faster"
+    verdict: str  # "slower" or "faster" beyond the model's error; inside it, "as modelled" if close, else "no verdict"
     network_share: float  # of the modelled step: exposed traffic on the axes that leave the domain
     nic_share: float | None  # for a slower run, the share of their rate at which the NICs would account for it
     text: str
@@ -43,16 +43,16 @@ def explain(step: Step, measured: float, *, baseline: tuple[Step, float] | None 
             return time
         return time * float(positive(baseline[1], "the baseline's step time")) / _with_slower_nics(baseline[0], share)
 
-    expected, allowance = expected_with(1), _ALONE if baseline is None else _AGAINST_BASELINE
+    expected, (least, most) = expected_with(1), healthy_range(step.job, scaled=baseline is not None)
     network = sum(step.exposed[axis] for axis in step.crossing) / step.time
     gap, nic_share = measured / expected - 1, None
-    if abs(gap) <= allowance:
-        verdict = "as modelled"
-        meaning = "a healthy network costs that much" if network >= _NOTICEABLE else "the network is not the limit"
-        finding = (
-            f"That is within the model's error. Exposed traffic on the network is {network:.0%} of the modelled step, "
-            f"so {meaning}. {step.limit}"
-        )
+    if least <= measured / expected <= most:
+        verdict = "as modelled" if abs(gap) <= _NOTICEABLE else "no verdict"
+        finding = f"That is within the model's error. {error_sentence(step.job, scaled=baseline is not None)} "
+        if gap > _NOTICEABLE:
+            finding += "So this time neither shows a slow network nor rules one out. Run nccl-tests on the same nodes"
+            finding += ". " if baseline else ", or measure the job on fewer GPUs too. "
+        finding += f"In the model, exposed traffic on the network is {network:.0%} of the step. {step.limit}"
     elif gap < 0:
         verdict = "faster"
         finding = f"That is {-gap:.0%} faster, so nothing suggests a slow network. Check the dtype, batch and layout."
@@ -73,6 +73,13 @@ def explain(step: Step, measured: float, *, baseline: tuple[Step, float] | None 
         nic_share=nic_share,
         text=f"{opening} (model{source}). {finding}",
     )
+
+
+def error_sentence(job: Job, *, scaled: bool = False) -> str:
+    (least, most), kind = healthy_range(job, scaled=scaled), KINDS[kind_of(job)]
+    if most == math.inf:
+        return f"The model has been tried on too few runs of {kind} for its error to be known."
+    return f"For {kind}, published runs show that a healthy step can take {least:.2f} to {most:.2f} times the model's."
 
 
 def _with_slower_nics(step: Step, share: float) -> float:

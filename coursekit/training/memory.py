@@ -79,12 +79,12 @@ def _activations(batch: Batch, layers_in_flight: Numbers, head: Numbers) -> Numb
     per_value = VALUE_BYTES * batch.tokens / batch.tp
     attention = per_value * (batch.query_width + batch.value_width) + messages.keys_and_values(batch)
     routed = 2 * batch.with_experts * messages.dispatch(batch)
-    dear = 2 * hidden_state + attention + per_value * batch.mlp_up_width + routed
+    mlp = per_value * (batch.mlp_up_width + batch.mlp_down_width) + routed
     scores = _SCORE_BYTES * batch.tokens * batch.seq_len * batch.heads / batch.tp * (1 - batch.flash_attention)
-    everything = dear + 2 * hidden_state + per_value * batch.mlp_down_width + scores
-    kept = np.select(
-        [batch.has("recompute", "full"), batch.has("recompute", "selective")], [hidden_state, dear], everything
-    )
+    everything = 4 * hidden_state + attention + mlp + scores
+    # Selective recomputation drops only the scores, which flash attention never kept.
+    dropped = scores * batch.has("recompute", "selective")
+    kept = np.where(batch.has("recompute", "full"), hidden_state, everything - dropped)
     logits = _LOGIT_BYTES * batch.tokens * batch.vocab / batch.tp
     logits = logits * np.where(batch.has("schedule", "gpipe"), batch.micro_batches, 1)
     # One layer at a time has everything again, for its backward pass.

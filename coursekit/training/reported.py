@@ -9,8 +9,8 @@ from typing import Any
 from coursekit.provenance import Origin
 from coursekit.specs import toml
 from coursekit.training.job import Job
-from coursekit.training.planner import plan
-from coursekit.training.steps import Step
+from coursekit.training.layout import Layout
+from coursekit.training.steps import Step, step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +29,8 @@ class ReportedRun:
         return int(math.prod(self.settings[axis] for axis in ("tp", "cp", "pp", "dp")))
 
     def modelled(self) -> Step:
-        """The model's account of it, with the best choice of whatever was not published."""
-        return plan(self.job, self.gpus, **self.settings).best
+        """The model's account of it, with a `Layout`'s defaults for whatever was not published."""
+        return step(self.job, Layout(**self.settings))
 
 
 def reported_runs() -> dict[str, ReportedRun]:

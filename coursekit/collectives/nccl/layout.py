@@ -6,7 +6,7 @@ from typing import ClassVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from coursekit.errors import InputError
+from coursekit.errors import InputError, whole_number
 from coursekit.fabric.clos import most_ports_down
 from coursekit.quantities import Floats, Numbers, count, positive
 from coursekit.specs import System
@@ -75,6 +75,23 @@ def lay_out(system: System, nodes: ArrayLike, gpus_per_node: ArrayLike | None, c
         is_pcie=system.scale_up_kind == "pcie",
         switch_reduces=system.scale_up_kind == "switch" and system.accelerator.architecture in _REDUCING_SWITCHES,
     )
+
+
+def spread(system: System, gpus: int | None, nodes: int | None, gpus_per_node: int | None) -> tuple[int, int]:
+    """The nodes, and the GPUs in use in each, from whichever of the three are given."""
+    for name, value in {"gpus": gpus, "nodes": nodes, "gpus_per_node": gpus_per_node}.items():
+        if value is not None:
+            whole_number(value, name)
+    if gpus is None:
+        return nodes or system.nodes or 1, gpus_per_node or system.gpus_per_node
+    used = gpus_per_node or (max(gpus // nodes, 1) if nodes else min(gpus, system.gpus_per_node))
+    if gpus % used or nodes not in (None, gpus // used) or used > system.gpus_per_node:
+        over = f"{nodes:,} node{'s' * (nodes > 1)}" if nodes else "nodes"
+        raise InputError(
+            f"{gpus:,} GPUs do not spread evenly over {over} of {gpus_per_node or system.gpus_per_node}. "
+            "gpus must be nodes × gpus_per_node."
+        )
+    return gpus // used, used
 
 
 def _nic_rate(system: System, nodes: Floats, domains: Floats) -> Numbers:

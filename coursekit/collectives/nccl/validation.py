@@ -20,6 +20,8 @@ _FEWEST_IN_BIN = 10
 def refit(data: Measurements, progress: Callable[[str], None] = lambda message: None) -> FittedModel:
     """Fit every row, then fit again without each site in turn, to see what a new site can expect."""
     usable = data.usable
+    if any(case.algorithm or case.protocol for case in data.cases):
+        raise InputError("the fit is to NCCL's own choices. Leave out the rows that force an algorithm or a protocol.")
     sites = np.unique(data.sites[usable])
     if not 2 <= len(sites) <= MAX_SITES or len(data.cases) > MAX_ROWS:
         raise InputError(
