@@ -2,6 +2,9 @@
 
 import json
 import re
+from collections.abc import Iterator
+from functools import reduce
+from operator import or_
 from typing import TYPE_CHECKING, Annotated
 
 from coursekit.cli.options import PLOT_FORMATS, option, without_thousands_commas
@@ -10,7 +13,7 @@ from coursekit.saving import draft_of
 from coursekit.textfiles import printable, show
 
 if TYPE_CHECKING:
-    from coursekit.design import Design
+    from coursekit.design import Design, Prices
     from coursekit.training import Step
 
 
@@ -75,8 +78,9 @@ def design(
         grow_to=grow_to,
         nodes_per_rack=nodes_per_rack,
         cable_lengths=[_number(each.strip().removesuffix("m"), "--cable-lengths") for each in lengths],
-        prices=(read_prices(prices) if prices else Prices())
-        | Prices(_amounts(price, "--price"), _amounts(watts, "--watts")),
+        prices=reduce(
+            or_, [*_figures(price, "price"), *_figures(watts, "watts")], read_prices(prices) if prices else Prices()
+        ),
     )
     step = None
     if model is not None and global_batch is not None and seq_len is not None:
@@ -112,14 +116,19 @@ def _ratio(text: str) -> float:
     return _number(down, "--oversubscription") / below
 
 
-def _amounts(pairs: list[str] | None, flag: str) -> dict[str, float]:
-    amounts = {}
+def _figures(pairs: list[str] | None, kind: str) -> Iterator["Prices"]:
+    from coursekit.design import Prices, amounts
+
     for pair in pairs or []:
         item, equals, value = pair.partition("=")
         if not equals:
-            raise InputError(f"write {flag} as item=number, as in switch=900, not {pair[:40]!r}.")
-        amounts[item.strip()] = _number(value, flag)
-    return amounts
+            raise InputError(f"write --{kind} as item=number, as in switch=900, not {pair[:40]!r}.")
+        try:
+            amount, currency = amounts.amount(value.strip(), kind, amounts.Unit(), "." * (kind == "watts"))
+        except InputError as error:
+            raise InputError(f"the {kind} of {item.strip()[:40]}: {error}") from None
+        figure = {item.strip(): amount}
+        yield Prices(figure, currency=currency) if kind == "price" else Prices(watts=figure)
 
 
 def _number(text: str, flag: str) -> float:

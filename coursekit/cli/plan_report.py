@@ -5,6 +5,7 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -139,18 +140,20 @@ def _measured(job: Job, gpus: int, questions: Questions, fixed: dict[str, Any]) 
         if explanation.verdict == "slower" and baseline is None and (other := _as_slow(step, seconds, settings)):
             text = (
                 f"{format_time(seconds)} measured on {count:,} GPUs gets no verdict until you give your layout with "
-                f"--fix. On a healthy network, {step.layout.mesh} takes {format_time(step.time)} and "
-                f"{other.layout.mesh} takes {format_time(other.time)} (model)."
+                f"--fix. On a healthy network, the model gives {format_time(step.time)} for {step.layout}, "
+                f"and {format_time(other.time)} for {other.layout}."
             )
         yield _wrapped(text)
         baseline = baseline or (step, seconds)
 
 
 def _as_slow(best: Step, seconds: float, settings: dict[str, Any]) -> Step | None:
-    """Another mesh that the settings allow, and that would account for `seconds`."""
-    least = seconds / healthy_range(best.job)[1]
-    meshes = training.plan(best.job, best.layout.gpus, **settings).steps
-    return next((each for each in meshes if each.time >= least and each.layout.cp in (1, best.layout.cp)), None)
+    """Another layout that the settings allow, and that would account for `seconds`."""
+    least, untuned = seconds / healthy_range(best.job)[1], {"micro_batch": 1, "virtual_stages": 1}
+    others = list(training.plan(best.job, best.layout.gpus, **settings).steps)
+    with suppress(training.NoLayout):
+        others[:0] = training.plan(best.job, best.layout.gpus, **untuned | settings).steps
+    return next((each for each in others if each.time >= least and each.layout.cp in (1, best.layout.cp)), None)
 
 
 def _cautions(best: Step) -> list[str]:

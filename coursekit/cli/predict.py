@@ -17,8 +17,8 @@ def predict(
     """Add predicted times to a table of collectives or of training runs.
 
     Collectives need the columns system, nodes, collective and size_bytes, and gain predicted_us. A table with a tp
-    column holds training runs, and gains predicted_s. With measured times (time_us or step_s), the error goes to
-    standard error.
+    column holds training runs, and gains predicted_s. A setting that is not modelled is refused by name.
+    With measured times (time_us or step_s), the error goes to standard error.
     """
     from coursekit.spreadsheets import read_table
 

@@ -97,6 +97,8 @@ def build(
         rates = dict.fromkeys(parts, link_rate)
         rates |= {"nic": system.nic_bandwidth, "switch": request.switch.ports * request.switch.port_rate}
         system = _on_network(system, plan, request.switch)
+    prices = prices or Prices()
+    prices.check_covers(+parts)
     return Design(
         gpus=gpus,
         nodes=nodes,
@@ -107,9 +109,7 @@ def build(
         optics=optics,
         tiers=wired,
         bill=tuple(
-            priced(item, parts[item], rates.get(item, 0), prices or Prices())
-            for item in ILLUSTRATIVE_PRICES
-            if parts[item]
+            priced(item, parts[item], rates.get(item, 0), prices) for item in ILLUSTRATIVE_PRICES if parts[item]
         ),
         notes=tuple(_notes(request, plan, gpus, nodes, optics != usual_optics)),
         choices=choices,

@@ -93,7 +93,7 @@ def _weights(model: specs.LLM, tp: int, ep: int, batch: int, imbalance: float) -
     expert = model.expert_layers * model.expert_parameters
     common = (model.parameters - model.experts * expert) / tp
     # The input embedding is looked up, a row for each token, and not read whole.
-    used = common - (0 if model.tied_embeddings else model.vocab * model.hidden / tp)
+    used = common - (model.layer_embeddings + (0 if model.tied_embeddings else model.vocab * model.hidden)) / tp
     if not model.experts:
         return common, used, batch * used
     tokens = batch * max(ep // tp, 1)

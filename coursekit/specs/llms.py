@@ -30,6 +30,8 @@ class LLM:
     q_latent: int = 0  # latent attention: the widths that queries, and keys and values, are compressed to
     kv_latent: int = 0
     rope_dim: int = 0  # latent attention: the extra width of a query and key that carries position
+    attention_weights: int = 0  # in the average layer, where the widths above do not determine them
+    layer_embeddings: int = 0  # weights in tables that each layer looks a token up in, all layers together
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -59,6 +61,8 @@ class LLM:
     @property
     def attention_parameters(self) -> int:
         """The weights of one layer's attention block."""
+        if self.attention_weights:
+            return self.attention_weights
         queries = self._projection(self.q_latent, self.heads * (self.head_dim + self.rope_dim))
         keys_and_values = self._projection(self.kv_latent, 2 * self.kv_heads * self.head_dim)
         shared_position_key = self._linear(self.hidden, self.rope_dim)
@@ -80,7 +84,8 @@ class LLM:
         router = self.hidden * self.experts
         mixture = router + (routed_experts + self.shared_experts) * self._feed_forward(self.expert_hidden)
         attention = self.layers * self.attention_parameters
-        return self.embedding_parameters + norms + attention + dense + self.expert_layers * mixture
+        embeddings = self.embedding_parameters + self.layer_embeddings
+        return embeddings + norms + attention + dense + self.expert_layers * mixture
 
     def _linear(self, inputs: int, outputs: int) -> int:
         return (inputs + self.biases) * outputs

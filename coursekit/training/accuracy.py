@@ -50,12 +50,21 @@ def ranges(
         series: dict[object, list[int]] = {}
         for at in rows:
             job, layout = runs[at]
-            same = sources[at], job.model, job.system.id, job.seq_len, job.dtype, replace(layout, dp=1, ep=1, replicas=1)
+            same = (
+                sources[at],
+                job.model,
+                job.system.id,
+                job.seq_len,
+                job.dtype,
+                replace(layout, dp=1, ep=1, replicas=1),
+            )
             series.setdefault(same, []).append(at)
         pairs = (pair for each in series.values() for pair in combinations(each, 2))
         samples = {
             "alone": [ratios[at] for at in rows],
-            "scaled": [ratios[large] / ratios[small] for small, large in pairs if runs[large][1].gpus > runs[small][1].gpus],
+            "scaled": [
+                ratios[large] / ratios[small] for small, large in pairs if runs[large][1].gpus > runs[small][1].gpus
+            ],
         }
         found[kind] = {name: _range(values) for name, values in samples.items() if len(values) >= _ENOUGH}
     return found

@@ -156,7 +156,10 @@ def _model(row: Row) -> specs.LLM:
     is_known = find(name, specs.table("llms").rows) or (looks_like_a_config(name) and name.endswith(".json"))
     if name and (is_known or "layers" not in shape):
         named = specs.llm(name)
-        if (widths := (shape.get("hidden", named.hidden), shape.get("heads", named.heads))) != (named.hidden, named.heads):
+        if (widths := (shape.get("hidden", named.hidden), shape.get("heads", named.heads))) != (
+            named.hidden,
+            named.heads,
+        ):
             shape = {"head_dim": widths[0] // max(widths[1], 1)} | shape
         model = replace(named, **shape)
     elif "layers" in shape:
@@ -192,7 +195,9 @@ def _layout(row: Row, system: specs.System) -> Layout:
         nodes, per_node = spread(system, gpus, nodes, per_node)
         gpus = nodes * per_node
         if per_node > system.gpus_per_node or (nodes > 1 and per_node < system.gpus_per_node):
-            raise InputError(f"gpus_per_node is {per_node}, but a run fills {system.name}'s nodes of {system.gpus_per_node}.")
+            raise InputError(
+                f"gpus_per_node is {per_node}, but a run fills {system.name}'s nodes of {system.gpus_per_node}."
+            )
     layout = Layout(**{"dp": max(whole_number(gpus, "gpus") // (tp * pp * cp), 1)} | settings)
     if gpus != layout.gpus:
         raise InputError(f"tp × pp × cp × dp is {layout.gpus:,}, but gpus is {gpus:,}.")
@@ -205,7 +210,9 @@ def _choices(row: Row, job: Job, layout: Layout) -> list[Layout]:
     if (passes := row.whole("micro_batches", None)) is not None:
         micro_batch = -(-share // whole_number(passes, "micro_batches")) if micro_batch is None else micro_batch
         if -(-share // whole_number(micro_batch, "micro_batch")) != passes:
-            raise InputError(f"a replica's {share:,} sequences do not make {passes:,} micro_batches of {micro_batch:,}.")
+            raise InputError(
+                f"a replica's {share:,} sequences do not make {passes:,} micro_batches of {micro_batch:,}."
+            )
     if layout.pp == 1 or (rounds is None and layout.schedule == "gpipe"):
         rounds = 1
     least = replace(

@@ -100,7 +100,7 @@ def describe(job: Job) -> dict[str, float]:
         "attention_weights": model.attention_parameters,
         "mlp_weights": mlp_weights,  # those that every token uses
         "expert_weights": expert_weights,
-        "active_mlp_weights": mlp_weights + routes * model.expert_parameters,
+        "active_mlp_weights": mlp_weights - model.layer_embeddings / model.layers + routes * model.expert_parameters,
         "with_experts": with_experts,
         "experts_per_token": model.experts_per_token,
     }

@@ -19,11 +19,12 @@ def traffic(job: Job, layout: Layout) -> dict[str, float]:
     batch = Batch.of([(job, layout)])
     layer_passes = batch.micro_batches * batch.layers / batch.pp
     repeats = 1 + batch.has("recompute", "full")  # of the forward pass
+    cores = 2 - batch.has("recompute", "none")  # of attention's core, which selective recomputation repeats too
     mlp_copies = 1 + batch.with_experts * (batch.experts_per_token - 1)
     chunks = batch.pp * batch.virtual_stages
     per_layer = {
         "tp": (repeats + 1) * (1 + mlp_copies) * bus_factor("all_reduce", batch.tp) * messages.activations(batch),
-        "cp": (repeats + 2) * (batch.cp - 1) * messages.keys_and_values(batch),
+        "cp": (cores + 2) * (batch.cp - 1) * messages.keys_and_values(batch),
         "ep": (repeats + 1) * 2 * batch.with_experts * bus_factor("alltoall", batch.ep) * messages.dispatch(batch),
     }
     sent = {axis: layer_passes * size for axis, size in per_layer.items()}

@@ -38,9 +38,10 @@ def test_settings_can_be_fixed():
         (["--what-if", "fabric=roce,nic_bandwidth=25 Gb/s,oversubscription=4:1"], "The best is now"),
         (["--what-if", "system=l40s-pcie"], "What if system=l40s-pcie: the same layout"),
         (["--least-bandwidth", "60%"], "of 60% needs 8 NICs a node of at least"),
-        (["--measured", "3"], "a healthy network does not explain"),
+        (["--measured", "3", "--fix", "tp=1,pp=1"], "a healthy network does not explain"),
+        (["--measured", "1"], "gets no verdict until you give your layout with --fix"),
         (["--measured", "8=500ms", "--measured", "510ms", "--weak"], "scaled from the run on 8 GPUs"),
-        (["--model", "mixtral-8x7b"], "Not validated against measured runs: mixtures of experts"),
+        (["--model", "mixtral-8x7b"], "not fitted to jobs of this kind. For mixtures of experts"),
     ],
 )
 def test_further_questions(arguments, words):

@@ -10,6 +10,7 @@ from readers.synthetic_logs import Log
 
 from coursekit import cli, specs
 from coursekit.collectives import Sweep, predict, predict_times, sweeps_to_json
+from coursekit.collectives.nccl.columns import HARDWARE
 from coursekit.specs.hardware import Calibration
 
 H100 = specs.system("h100-sxm")
@@ -55,9 +56,44 @@ def test_predict_adds_a_column_and_reports_the_error(run):
 
 
 def test_the_domain_column_decides_whether_the_network_is_crossed(run):
-    table = f"{HEADER},nvlink_domain\n" + "".join(f"gb200-nvl72,16,alltoall,1e9,{ranks}\n" for ranks in (64, 32, ""))
+    table = f"{HEADER},nvlink_domain\n" + "".join(f"gb200-nvl72,16,alltoall,1e9,{ranks}\n" for ranks in (64, 32, 4))
     rack, halves, nodes = (float(line.split(",")[-1]) for line in run("predict cases", cases=table)[1].split()[1:])
     assert 5 * rack < halves < nodes / 1.5
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        ({"nodes": 4, "nic_bandwidth": "4Gb/s"}, "--nodes 4 --nic-bandwidth 4Gb/s"),
+        ({"nodes": 4, "NIC speed (Gbps)": 4}, "--nodes 4 --nic-bandwidth 4Gb/s"),
+        ({"gpus": 32}, "--gpus 32"),
+        ({"nodes": 4, "ranks": 8}, "--nodes 4 --gpus-per-node 2"),
+        ({"nodes": 4, "algorithm": "Tree", "NCCL_PROTO": "LL"}, "--nodes 4 --algorithm tree --protocol LL"),
+        (
+            {"nodes": 4, "gpus_per_node": 1, "nics_per_node": 2, "concurrent": "yes"},
+            "--gpus 4 --nodes 4 --nics-per-node 2 --concurrent",
+        ),
+        (
+            {"system": "gb200-nvl72", "nodes": 18} | dict.fromkeys([*HARDWARE][3:], ""),
+            "--system gb200-nvl72 --nodes 18",
+        ),
+        ({"nodes": 2, "notes": "x", "busbw": 9, "Bus bandwidth (GB/s)": 9, "nccl_version": 2, "tp": ""}, "--nodes 2"),
+    ],
+)
+def test_a_row_means_what_the_same_options_mean_to_estimate(run, cells, options):
+    row = {"system": "h100-sxm", "collective": "all_reduce", "size": "1GB"} | cells
+    out = run("predict cases", cases=f"{','.join(row)}\n{','.join(map(str, row.values()))}")[1]
+    expected = json.loads(run(f"estimate all_reduce 1GB --json {options}")[1])["time"]
+    assert out.splitlines()[1] == ",".join([*map(str, row.values()), f"{1e6 * expected:.2f}"])
+
+
+def test_a_run_that_does_not_fit_is_said_not_to(run):
+    table = "model,system,gpus,global_batch,seq_len,tp,colour\nllama3-8b,h100-sxm,8,8,8192,8,red\n"
+    assert "predicted_note" not in run("predict t", t=table)[1]
+    code, out, err = run("predict t", t=table + "llama3-405b,h100-sxm,8,8,8192,8,red")
+    assert (code, [row["predicted_note"][:12] for row in csv.DictReader(io.StringIO(out))]) == (0, ["", "does not fit"])
+    assert "t: line 3: does not fit in memory" in err
+    assert "not used in the prediction: colour" in err
 
 
 @pytest.mark.parametrize(
@@ -68,6 +104,21 @@ def test_the_domain_column_decides_whether_the_network_is_crossed(run):
         ("predict t", {"t": f"{HEADER}\nh100-sxm,x,reduce,8"}, "coursekit: t: line 2: nodes must be a number"),
         ("predict t", {"t": f"{HEADER},fabric\nh100-sxm,2,reduce,8,none"}, "line 2: DGX H100 has no network"),
         ("predict t", {"t": f"{HEADER},time_us\nh100-sxm,2,reduce,8,0"}, "time_us must be more than zero"),
+        *(
+            ("predict t", {"t": f"{HEADER},{columns}\nh100-sxm,2,reduce,8,{cells}"}, f"line 2: {message}")
+            for columns, cells, message in [
+                ("gpus", 64, "64 GPUs do not spread evenly over 2 nodes"),
+                ("nic_bandwidth", 400, "nic_bandwidth: "),
+                ("nic_bandwidth,nic_gbps", "100Gb/s,400", "nic_gbps and nic_bandwidth differ"),
+                ("size", "1GB", "size and size_bytes differ"),
+                ("NIC bandwidth (GB/s)", 50, "nic_bandwidth_gb_s is '50'"),
+                ("NCCL_P2P_DISABLE", 1, "nccl_p2p_disable is '1'"),
+                ("fabirc", "roce", "fabirc is 'roce', but the model has no such setting. Did you mean fabric"),
+                ("nvlink_domain", 12, "nvlink_domain must divide the 8 ranks"),
+                ("nvlink_domain,gpus_per_node", "8,4", "nvlink_domain counts ranks"),
+                ("algorithm", "pat", "pat cannot run"),
+            ]
+        ),
         ("refit t", {"t": f"{HEADER}\nh100-sxm,2,reduce,8"}, "needs time_us"),
         ("refit t --out t", {"t": HEADER}, "ends in .json"),
         ("calibrate log --cluster h100-sxm", {"log": str(Log())}, "must be a file"),

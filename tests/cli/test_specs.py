@@ -26,7 +26,7 @@ def test_everything_listed_can_be_shown_in_80_columns():
 
 def test_json_is_in_package_units_with_provenance():
     system = json.loads(run("H100-SXM", "--json"))
-    assert (system["nic_bandwidth"], system["accelerator"]["memory"]) == (50e9, 80e9)
+    assert (system["nic_bandwidth"], system["accelerator"]["memory"]) == (50e9, 81_559 * 2**20)
     assert system["figures"]["nic_bandwidth"]["text"] == "400 Gb/s"
     assert json.loads(run("nvlink", "--json"))["rows"]["nvlink6"]["figures"]["links"]["status"] == "preliminary"
     assert json.loads(run("llama3-8b", "--json"))["parameters"] == specs.llm("llama3-8b").parameters

@@ -1,12 +1,14 @@
 import json
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coursekit import specs
+from coursekit import specs, training
 from coursekit.errors import InputError
+from coursekit.specs.architectures import _data, shape_of
 
 LLAMA = {
     "model_type": "llama",
@@ -26,6 +28,8 @@ DEEPSEEK = LLAMA | {
     **{"q_lora_rank": 1536, "kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64},
 }
 GPT3 = {"model_type": "gpt2", "n_layer": 96, "n_embd": 12288, "n_head": 96, "vocab_size": 50257, "n_positions": 2048}
+# Counted by transformers, at the version that the file names: tests/benchmarks/config_counts.py --save.
+COUNTED = json.loads(Path(__file__).with_name("transformers_counts.json").read_text())["models"]
 
 
 @pytest.mark.parametrize(
@@ -51,13 +55,19 @@ def test_a_config_gives_the_shape_in_the_spec_tables(config, name, encoding, tmp
         ('{\n"hidden_size": }', "line 2: this is not valid JSON"),
         ("[1]", "must be a JSON object"),
         ("[" * 100_000, "nested too deeply"),
-        ('{"lr": 0.1}', "no num_hidden_layers"),
+        ('{"lr": 0.1}', "no model_type"),
         (json.dumps(LLAMA | {"hidden_size": "big"}), "hidden_size must be a whole number"),
         (json.dumps(LLAMA | {"is_encoder_decoder": True}), "decoder-only"),
-        (json.dumps(LLAMA | {"mamba_d_state": 16}), "other kinds of layer"),
-        (json.dumps(LLAMA | {"num_local_experts": 8}), "no num_experts_per_tok"),
+        (json.dumps(LLAMA | {"layer_types": ["linear_attention"]}), "layer_types has 'linear_attention'"),
+        (json.dumps(LLAMA | {"model_type": "deepseek_v2"}), "no num_experts_per_tok"),
+        (json.dumps(LLAMA | {"model_type": "nemotron-nas"}), "the architecture 'nemotron-nas' is not"),
+        (json.dumps({"model_type": "kimi_k3", "text_config": DEEPSEEK | {"model_type": "kimi_linear"}}), "kimi_linear"),
+        (json.dumps(LLAMA | {"model_type": "bert"}), "the architecture 'bert'"),
+        (json.dumps(LLAMA | {"block_configs": [{"attention": {"no_op": True}}]}), "block_configs changes"),
+        (json.dumps(LLAMA | {"tie_word_embeddings": "false"}), "tie_word_embeddings must be true or false"),
+        (json.dumps({"model_type": "qwen2_moe", "shared_expert_intermediate_size": 2000}), "shared expert, 2000 wide"),
     ],
-    ids=range(8),
+    ids=range(14),
 )
 def test_a_bad_config_is_named(text, message, tmp_path):
     (tmp_path / "model.json").write_text(text)
@@ -70,10 +80,34 @@ def test_a_hub_name_is_not_downloaded():
         specs.llm("meta-llama/Llama-3.1-8B")
 
 
-@given(key=st.sampled_from(sorted(DEEPSEEK)), value=st.none() | st.integers() | st.floats() | st.text() | st.just([1]))
-def test_any_value_gives_a_shape_or_a_message(key, value, tmp_path_factory):
+@pytest.mark.parametrize("name", COUNTED)
+def test_the_count_is_that_of_transformers(name):
+    assert shape_of(COUNTED[name]["config"], name).parameters == pytest.approx(COUNTED[name]["parameters"], rel=0.001)
+
+
+def test_every_family_was_counted():
+    assert set(_data()["families"]) <= set(COUNTED)
+
+
+def test_a_layers_own_embedding_is_held_but_not_multiplied():
+    model = shape_of(COUNTED["Gemma 4 with shared keys and values"]["config"], "")
+    job = training.Job(model, "h100-sxm", global_batch=1, seq_len=2)
+    assert model.layer_embeddings == 35 * 256 * 262144
+    assert job.flops == pytest.approx(6 * 2 * (model.parameters - model.layer_embeddings), rel=0.001)
+    assert training.step(job, training.Layout()).memory.weights == pytest.approx(2 * model.parameters)
+
+
+KEYS = sorted({*DEEPSEEK, "layer_types", "per_layer_config", "mlp_only_layers", "text_config", "num_kv_shared_layers"})
+
+
+@given(
+    config=st.sampled_from([DEEPSEEK, {"model_type": "gemma4_text"}, {"model_type": "glm_moe_dsa"}]),
+    key=st.sampled_from(KEYS),
+    value=st.none() | st.integers() | st.floats() | st.text() | st.sampled_from([[1], [[]], {"0": 1}, {"0": {"a": 1}}]),
+)
+def test_any_value_gives_a_shape_or_a_message(config, key, value, tmp_path_factory):
     path = tmp_path_factory.getbasetemp() / "changed.json"
-    path.write_text(json.dumps(DEEPSEEK | {key: value}))
+    path.write_text(json.dumps(config | {key: value}))
     try:
         assert specs.llm(path).parameters > 0
     except InputError as error:

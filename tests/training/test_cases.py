@@ -5,19 +5,26 @@ from itertools import product
 
 import numpy as np
 import pytest
+from benchmarks import training_runs
 
 from coursekit import training
+from coursekit.collectives.nccl.columns import HARDWARE
 from coursekit.collectives.nccl.scoring import error_summary
 from coursekit.errors import InputError
 from coursekit.specs import toml
 from coursekit.spreadsheets import read_table
-from coursekit.training.cases import Cases, predict_table
+from coursekit.training.accuracy import healthy_range, ranges
+from coursekit.training.cases import VOCABULARY, Cases
 from coursekit.training.constants import fitted, stored
 from coursekit.training.fitting import refit
 
 RUN = {"model": "llama3-70b", "system": "h100-sxm", "gpus": 64, "global_batch": 128, "seq_len": 8192, "tp": 8, "pp": 4}
 SHAPE = {"layers": 80, "hidden": 8192, "ffn_hidden": 28672, "heads": 64, "kv_heads": 8, "vocab": 128256}
 JOB = training.Job("llama3-70b", "h100-sxm", global_batch=128, seq_len=8192)
+
+
+def predict_table(table):
+    return Cases(table).times(fitted())
 
 
 @pytest.fixture
@@ -45,7 +52,48 @@ def test_open_settings_take_the_best_that_fits(table):
 
 
 def test_a_run_that_seems_too_large_still_gets_a_time(table):
-    assert 0 < predict_table(table(RUN | {"tp": 1, "pp": 1, "zero_stage": 0}))[0] < 100
+    runs = table(RUN, RUN | {"tp": 1, "pp": 1, "zero_stage": 0}, RUN | {"micro_batch": 1, "virtual_stages": 7})
+    assert 0 < predict_table(runs)[1] < 100
+    fine, too_large, uneven = Cases(runs).doubts()
+    assert not fine
+    assert too_large.startswith("does not fit in memory, by 1.")
+    assert "80 layers do not make 28 even chunks" in uneven
+
+
+@pytest.mark.parametrize(
+    ("cells", "job", "settings"),
+    [
+        ({"replicas": 2}, JOB, {"replicas": 2}),
+        ({"compression": 0.5, "bucket_size": "10 MB"}, JOB, {"compression": 0.5, "bucket_size": 1e7}),
+        ({"ZeRO": 3, "prefetch": 0}, JOB, {"zero_stage": 3, "prefetch": 0}),
+        ({"micro_batch": "", "gradient_accumulation_steps": 16}, JOB, {"micro_batch": 4}),
+        ({"gpus": "", "num_nodes": 16}, JOB, {"dp": 4}),
+        ({"Precision": "fp8"}, replace(JOB, dtype="fp8"), {}),
+        ({"vocab": 32000}, replace(JOB, model=replace(JOB.model, vocab=32000)), {}),
+        ({"nic_bandwidth": "8 Gb/s"}, replace(JOB, system=replace(JOB.system, nic_bandwidth=1e9)), {}),
+        ({"nvlink_domain": 64}, replace(JOB, system=replace(JOB.system, domain_size=64)), {}),
+        ({"tp_overlap": 0}, JOB, {"tp_overlap": False}),
+    ],
+)
+def test_a_setting_changes_the_answer_as_it_does_in_python(table, cells, job, settings):
+    stated = RUN | {"micro_batch": 1, "virtual_stages": 1}
+    before, after = predict_table(table(stated, stated | cells))
+    assert (
+        before
+        != after
+        == pytest.approx(training.step(job, training.Layout(**{"tp": 8, "pp": 4, "dp": 2} | settings)).time)
+    )
+
+
+def test_empty_cells_records_and_unrelated_settings_change_nothing(table):
+    run = RUN | {"model": "llama3-8b", "tp": 1, "pp": 1}
+    records = ["notes", "source", "tokens_per_gpu", "TFLOPS per GPU", "peak_memory_gb", "gpu_hours", "framework", "lr"]
+    others = [
+        dict.fromkeys([*VOCABULARY.names, *HARDWARE, "dispatcher"], "") | run,
+        run | dict.fromkeys(records, 7),
+        run | {"tp_overlap": 0, "flash_attention": 1, "mtp_layers": 0, "routing": "balanced", "lr_schedule": "cosine"},
+    ]
+    assert [predict_table(table(each))[0] for each in others] == [predict_table(table(run))[0]] * 3
 
 
 @pytest.mark.parametrize(
@@ -56,10 +104,25 @@ def test_a_run_that_seems_too_large_still_gets_a_time(table):
         ({"flash_attention": "maybe"}, "flash_attention must be 0 or 1"),
         ({"seq_len": ""}, "seq_len is empty"),
         ({"micro_batch": 0}, "micro_batch must be a whole number"),
-        ({"virtual_stages": 99}, "80 layers cannot fill"),
+        ({"virtual_stages": 99}, ".* 80 layers cannot fill"),
         ({"nics_per_node": 0}, ".* has no NICs"),
         ({"fabric": "none"}, ".* has no NICs"),
         ({"global_batch": 1}, ".* too few"),
+        ({"tp": 7, "gpus": 56}, ".* tp must divide the 64 heads"),
+        ({"cp": 3, "gpus": 96}, ".* 2 × cp must divide"),
+        ({"ep": 2}, ".* no experts"),
+        ({"micro_batch": 128}, ".* too few for dp × micro_batch"),
+        ({"nodes": 4}, "64 GPUs do not spread evenly"),
+        ({"gpus_per_node": 4}, "gpus_per_node is 4"),
+        ({"micro_batch": 1, "grad_accum": 4}, "a replica's 64 sequences do not make 4"),
+        ({"attention": "flash", "flash_attention": 0}, "attention is flash, and flash_attention says otherwise"),
+        ({"model": "mixtral-8x7b", "etp": 1}, "etp must equal tp"),
+        ({"experts_per_token": 2}, "experts_per_token needs experts"),
+        ({"tensor_parallel_size": 4}, "tp and tensor_parallel_size both give tp"),
+        ({"micro_btach": 2}, "micro_btach is '2', .* Did you mean micro_batch"),
+        *(({name: 1}, f"{name} is '1', but the model has no such") for name in ("mtp_layers", "cpu_offload", "fsdp")),
+        ({"dispatcher": "deepep"}, "dispatcher is 'deepep'"),
+        ({"activation_checkpointing": "yes"}, "activation_checkpointing is"),
     ],
 )
 def test_a_bad_row_is_named_by_its_line(table, change, message):
@@ -86,12 +149,23 @@ def test_the_fit_recovers_slower_gpus_and_can_be_saved(table, tmp_path):
 
 
 @pytest.mark.corpus
-def test_the_error_on_published_runs(corpus):
-    runs = read_table(corpus / "measurements" / "training.csv")
-    measured, sites = (np.array([row.text(column) for row in runs.rows]) for column in ("step_s", "site"))
-    median, worst_tenth = error_summary(predict_table(runs), measured.astype(float), sites)
+def test_the_error_on_published_runs(corpus, tmp_path):
+    with (tmp_path / "runs.csv").open("w", encoding="utf-8") as file:
+        training_runs.write(corpus / "measurements", tmp_path, file)
+    runs = read_table(tmp_path / "runs.csv")
+    measured, sites, held_out = (
+        np.array([row.text(column, "") for row in runs.rows]) for column in ("step_s", "site", "held_out")
+    )
+    cases, measured, in_fit = Cases(runs), measured.astype(float), held_out == ""
+    times = cases.times(fitted())
+    median, worst_tenth = error_summary(times[in_fit], measured[in_fit], sites[in_fit])
     assert median < 0.05
     assert worst_tenth < 0.12
+    # No published run gets a verdict, and the ranges of the kinds that were never fitted are no wider than that needs.
+    for (job, _), ratio in zip(cases.runs, measured / times, strict=True):
+        assert healthy_range(job)[0] <= ratio <= healthy_range(job)[1]
+    found = ranges(cases.runs, sites.tolist(), measured / times)
+    assert all(found[kind] == stored()["ranges"][kind] for kind in ("newer", "experts"))
 
 
 @pytest.mark.parametrize("cell", ["0.05", "1.09"])

@@ -133,6 +133,16 @@ def test_a_slow_network_is_recovered_from_step_times_whatever_the_kernels_speed(
     assert training.explain(modelled, modelled.time / 2).verdict == "faster"
 
 
+def test_no_verdict_is_given_inside_the_error_for_that_kind_of_job():
+    dense = training.step(SMALL, Layout(dp=64))
+    experts = training.step(replace(SMALL, model="mixtral-8x7b"), Layout(dp=64, ep=8))
+    assert training.explain(dense, 2 * dense.time).verdict == "slower"
+    unsure = training.explain(experts, 2 * experts.time)
+    assert (unsure.verdict, unsure.nic_share) == ("no verdict", None)
+    assert "neither shows a slow network nor rules one out" in unsure.text
+    assert training.explain(experts, 4 * experts.time).verdict == "slower"
+
+
 def test_the_network_is_not_blamed_inside_one_domain():
     step = training.step(SMALL, Layout(dp=8))
     explanation = training.explain(step, 2 * step.time)

@@ -9,6 +9,7 @@ from coursekit import collectives, fabric, specs, training
 from coursekit.errors import InputError
 from coursekit.training import Job, Layout
 from coursekit.training.batch import Batch
+from coursekit.training.layout import RECOMPUTE
 from coursekit.training.placement import place
 
 LLAMA = Job("llama3-70b", "h100-sxm", global_batch=256, seq_len=8192)
@@ -38,10 +39,30 @@ def test_activations_follow_korthikanti_and_others():
     assert training.step(job, Layout(tp=8, pp=8)).memory.activations == pytest.approx(96 * layer, rel=0.02)
 
 
-def test_each_saving_of_memory_costs_time():
+def test_selective_recomputation_is_that_of_korthikanti_and_others():
+    job = Job("gpt3-175b", "a100-sxm", global_batch=64, seq_len=2048, attention="standard")
+    kept, again = (training.step(job, Layout(tp=8, pp=8, recompute=kind)) for kind in ("none", "selective"))
+    # Their table 2 leaves 34 bytes for each hidden value, 2 of them dropout masks. One layer has its scores back.
+    scores = 5 * 96 * 2048**2 / 8
+    assert again.memory.activations == pytest.approx(96 * 32 * 2048 * 12288 / 8 + scores)
+    assert 1.02 < again.compute / kept.compute < 1.1
+
+
+def test_selective_recomputation_sends_keys_and_values_round_again():
+    none, selective, full = (training.traffic(LLAMA, Layout(cp=2, recompute=kind))["cp"] for kind in RECOMPUTE)
+    assert selective == full == pytest.approx(4 / 3 * none)
+
+
+def test_nvidias_layout_of_llama_3_70b_fits_an_h100():
+    assert LLAMA.system.accelerator.memory == 81_559 * 2**20
+    job = replace(LLAMA, global_batch=128, seq_len=8192)
+    assert training.step(job, Layout(tp=4, pp=8, dp=2, virtual_stages=5)).memory.fits
+
+
+def test_recomputation_costs_time():
     steps = [training.step(LLAMA, Layout(tp=8, pp=4, recompute=kind)) for kind in ("none", "selective", "full")]
     assert steps[0].time < steps[1].time < steps[2].time
-    assert steps[0].memory.total > steps[1].memory.total > steps[2].memory.total
+    assert steps[0].memory.total == steps[1].memory.total > steps[2].memory.total  # flash attention keeps no scores
     assert steps[2].compute / steps[0].compute == pytest.approx(4 / 3, rel=0.03)
 
 
@@ -89,7 +110,7 @@ def test_a_bad_order_is_slow_and_the_sentence_says_why():
         (LLAMA, Layout(tp=8, pp=16, dp=64), "bubble takes"),
         (LLAMA, Layout(tp=2, dp=32, micro_batch=4, zero_stage=3, recompute="full"), "Recomputation takes"),
         (MIXTRAL, Layout(dp=16, ep=8, tp=4), "Expert-parallel traffic across the network"),
-        (replace(LLAMA, model="llama3-8b"), Layout(dp=8, recompute="selective"), "Compute is"),
+        (replace(LLAMA, model="llama3-8b"), Layout(dp=8, zero_stage=3), "Compute is"),
     ],
 )
 def test_the_sentence_names_the_limit(job, layout, words):

@@ -29,7 +29,9 @@ HARDWARE = {
     "domain_size": "",
     "oversubscription": "",
 }
-YES_OR_NO = dict.fromkeys(("1", "true", "yes", "y", "on"), True) | dict.fromkeys(("0", "false", "no", "n", "off"), False)
+YES_OR_NO = dict.fromkeys(("1", "true", "yes", "y", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "n", "off"), False
+)
 
 _GBPS = 1e9 / 8
 _HARDWARE_WORDS = (
@@ -70,7 +72,7 @@ class Vocabulary:
             heading: near
             for heading, column in meanings.items()
             if column is None and not _has_word(heading, _RECORD_WORDS)
-            if (near := get_close_matches(heading, absent, n=1, cutoff=0.85))
+            if (near := get_close_matches(heading, absent, n=1, cutoff=0.82))
             or _has_word(heading, f"{_HARDWARE_WORDS}|{self.settings}")
         }
         used = {heading: column for heading, column in meanings.items() if column}

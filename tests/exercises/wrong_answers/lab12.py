@@ -38,7 +38,7 @@ WRONG = [
     ("12.6", "does-not-fit", {"    found = []": f"    return {ONE_LAYOUT}\n    found = []"}),
     ("12.6", "wrong-size", {"gpus // (tp * pp)": "gpus // tp"}),
     ("12.6", "tp-leaves-domain", {"(2, 4, 8)": "(32,)"}),
-    ("12.6", "too-slow", {'"selective"': '"full"'}),
+    ("12.6", "too-slow", {"**settings": 'recompute="full", **settings'}),
     ("12.6", "wrong-type", {").layout": ")"}),
 ]
 

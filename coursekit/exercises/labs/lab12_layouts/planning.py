@@ -61,8 +61,8 @@ PLAN = Exercise(
     hints=(
         "Try a few values of `tp` and `pp`, and let `dp` take the rest. Skip the layouts for which `step` raises "
         "InputError, and those for which `step(job, layout).memory.fits` is false.",
-        "With no pipeline, use `zero_stage=3`. With one, use stage 1 and try `virtual_stages=2`. Selective "
-        "recomputation costs little and frees much.",
+        "With no pipeline, use `zero_stage=3`. With one, use stage 1 and try `virtual_stages=2`. Recomputation "
+        "is a last resort: full costs a third more compute, and beside flash attention selective frees nothing.",
     ),
     check=_check,
     draw=_case,
