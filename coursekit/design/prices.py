@@ -83,7 +83,7 @@ def read_prices(path: FilePath) -> Prices:
     notes, currency = {}, ""
     for row in rows:
         given = {kind: found for kind, found in columns.items() if _filled(row, found[0])}
-        if not (given or row.text("item", "")):
+        if not given and not _filled(row, "item"):
             continue
         if (version := row.whole("version", VERSION)) != VERSION:
             raise row.error(f"this is a price list of version {version}, and this coursekit reads version {VERSION}.")

@@ -164,7 +164,7 @@ def _model(row: Row) -> specs.LLM:
         model = replace(named, **shape)
     elif "layers" in shape:
         _, hidden, _, heads, _ = (whole_number(row.whole(column), column, most=2**24) for column in _LEAST_SHAPE)
-        usual = {"kv_heads": heads, "head_dim": max(hidden // heads, 1)}
+        usual: dict[str, Any] = {"kv_heads": heads, "head_dim": max(hidden // heads, 1)}
         model = specs.LLM(id="", name=name or "this model", **usual | shape)
     else:
         raise InputError("give a model, such as llama3-70b, or its shape: layers, hidden, heads and so on.")
@@ -186,7 +186,7 @@ def _layout(row: Row, system: specs.System) -> Layout:
         elif name == "bucket_size":
             settings[name] = size_in(row, name)
         else:
-            settings[name] = {int: row.whole, float: row.number, str: row.text}[type(default)](name)  # type: ignore[operator]
+            settings[name] = {int: row.whole, float: row.number, str: row.text}[type(default)](name)
     tp, pp, cp = (whole_number(settings.get(axis, 1), axis) for axis in ("tp", "pp", "cp"))
     gpus, nodes, per_node = (row.whole(column, None) for column in ("gpus", "nodes", "gpus_per_node"))
     if gpus is None and nodes is None:
@@ -198,7 +198,8 @@ def _layout(row: Row, system: specs.System) -> Layout:
             raise InputError(
                 f"gpus_per_node is {per_node}, but a run fills {system.name}'s nodes of {system.gpus_per_node}."
             )
-    layout = Layout(**{"dp": max(whole_number(gpus, "gpus") // (tp * pp * cp), 1)} | settings)
+    settings.setdefault("dp", max(whole_number(gpus, "gpus") // (tp * pp * cp), 1))
+    layout = Layout(**settings)
     if gpus != layout.gpus:
         raise InputError(f"tp × pp × cp × dp is {layout.gpus:,}, but gpus is {gpus:,}.")
     return layout

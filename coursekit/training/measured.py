@@ -88,7 +88,9 @@ def _with_slower_nics(step: Step, share: float) -> float:
 
 
 def _suspects(step: Step, nic_share: float | None) -> str:
-    elsewhere = "a straggler, the input pipeline, or kernels slower than the model's"
+    elsewhere = (
+        "a straggler, the input pipeline, more recomputation than was assumed, or kernels slower than the model's"
+    )
     if nic_share is None:
         reason = "No slowing of the NICs would account for it" if step.crossing else "No traffic leaves the domain"
         return f"{reason}: look for {elsewhere}."

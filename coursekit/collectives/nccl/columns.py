@@ -42,7 +42,7 @@ _HARDWARE_WORDS = (
 _RECORD_WORDS = (
     "notes?|comments?|sources?|site|run|url|id|name|label|version|date|measured|observed|achieved|reported|published|"
     "predicted|baseline|error|time|step_s|(?<!latency_)(?:ms|us|seconds)|throughput|tokens|tflops|mfu|efficiency|"
-    "utili[sz]ation|hours|cost|price|bus|busbw|alg|algbw|algo_bw|peak|loss"
+    "utili[sz]ation|hours|cost|price|bus|busbw|alg|algbw|algo_bw|peak|loss|activations?_memory"
 )
 
 
@@ -72,8 +72,7 @@ class Vocabulary:
             heading: near
             for heading, column in meanings.items()
             if column is None and not _has_word(heading, _RECORD_WORDS)
-            if (near := get_close_matches(heading, absent, n=1, cutoff=0.82))
-            or _has_word(heading, f"{_HARDWARE_WORDS}|{self.settings}")
+            if (near := get_close_matches(heading, absent, n=1, cutoff=0.82)) or self._names_a_setting(heading)
         }
         used = {heading: column for heading, column in meanings.items() if column}
         for row in table.rows:
@@ -91,7 +90,11 @@ class Vocabulary:
 
     def unused(self, table: Table) -> list[str]:
         """Headings that are neither used nor plainly a label or a measurement."""
-        return [each for each in table.columns if not (self.meaning(each) or _has_word(each, _RECORD_WORDS))]
+        others = (each for each in table.columns if not self.meaning(each))
+        return [each for each in others if self._names_a_setting(each) or not _has_word(each, _RECORD_WORDS)]
+
+    def _names_a_setting(self, heading: str) -> bool:
+        return _has_word(heading, f"{_HARDWARE_WORDS}|{self.settings}")
 
     def _refuse(self, row: Row, heading: str, near: list[str]) -> None:
         cell = row.text(heading, "")
