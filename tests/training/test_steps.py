@@ -110,7 +110,7 @@ def test_a_bad_order_is_slow_and_the_sentence_says_why():
         (LLAMA, Layout(tp=8, pp=16, dp=64), "bubble takes"),
         (LLAMA, Layout(tp=2, dp=32, micro_batch=4, zero_stage=3, recompute="full"), "Recomputation takes"),
         (MIXTRAL, Layout(dp=16, ep=8, tp=4), "Expert-parallel traffic across the network"),
-        (replace(LLAMA, model="llama3-8b"), Layout(dp=8, zero_stage=3), "Compute is"),
+        (replace(LLAMA, model="llama3-8b"), Layout(dp=4, cp=2), "Compute is"),
     ],
 )
 def test_the_sentence_names_the_limit(job, layout, words):

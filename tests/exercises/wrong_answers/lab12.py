@@ -4,7 +4,7 @@ EVERY_LINE = "[*grid, *zip(*grid, strict=True)]"
 SLICE = ".chunk(tp, dim)[index]"
 BY_NODE = "sorted(range(len(node_of)), key=lambda rank: node_of[rank])"
 SUM = "dist.all_reduce(total, group=group)"
-ONE_LAYOUT = "Layout(tp=8, pp=4, dp=32, virtual_stages=4, zero_stage=1)"  # right for most jobs
+ONE_LAYOUT = "Layout(tp=4, pp=4, dp=64, virtual_stages=2, zero_stage=1)"  # right for most jobs
 
 WRONG = [
     ("12.1", "two-all-reduces", {"4 * 2": "2 * 2"}),
