@@ -110,6 +110,12 @@ def test_work_that_could_not_be_graded_is_listed_and_has_no_mark(graded, home):
     assert "no answers in it" in marks(home)["untouched"]["Notes"]
 
 
+def test_a_verdict_that_differs_from_the_notebooks_is_listed(graded, home):
+    said = "Exercise 3.1 passed in the notebook, but not in the grader (wrong-value)."
+    assert [key for key, row in marks(home).items() if "in the notebook" in row["Notes"]] == ["borrowing"]
+    assert said in graded[1].stdout and said in page(home, "summary")
+
+
 def test_progress_and_common_mistakes_are_shown(graded, home):
     assert "[12/12]" in graded[1].stderr
     assert "in exercise 3.1: elements-for-bytes" in page(home, "summary")
@@ -119,11 +125,10 @@ def test_the_tables_have_the_shapes_that_canvas_and_moodle_import(home):
     canvas, moodle = (
         list(csv.reader((home / f"results/lab03/{name}.csv").read_text().splitlines())) for name in ("canvas", "moodle")
     )
-    assert canvas[0] == ["Student", "ID", "SIS User ID", "SIS Login ID", "Section", "Lab 3 code", "Lab 3 written"]
-    assert canvas[1] == ["Points Possible", "", "", "", "", "11", "3"]
-    assert canvas[2] == [f"'{FORMULA}", "", "right", "", "", "11", ""]
-    assert moodle[0][0] == "ID number" and moodle[1] == ["right", "", "", f"'{FORMULA}", "11", "-"]
-    assert (canvas[-1][-2:], moodle[-1][-2:]) == (["", ""], ["-", "-"])
+    assert canvas[0] == ["Student", "ID", "SIS User ID", "SIS Login ID", "Section", "Lab 3 code"]
+    assert canvas[2] == [f"'{FORMULA}", "", "right", "", "", "11"]
+    assert moodle[0][0] == "ID number" and moodle[1] == ["right", f"'{FORMULA}", "11"]
+    assert [row[0] for row in moodle[1:]] == [*STUDENTS, "prying"]
 
 
 def test_students_text_stays_text(home):
