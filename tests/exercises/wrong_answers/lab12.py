@@ -4,7 +4,7 @@ EVERY_LINE = "[*grid, *zip(*grid, strict=True)]"
 SLICE = ".chunk(tp, dim)[index]"
 BY_NODE = "sorted(range(len(node_of)), key=lambda rank: node_of[rank])"
 SUM = "dist.all_reduce(total, group=group)"
-ONE_LAYOUT = "Layout(tp=8, pp=4, dp=32, virtual_stages=4, zero_stage=1)"  # right for most jobs
+ONE_LAYOUT = "Layout(tp=4, pp=4, dp=64, virtual_stages=2, zero_stage=1)"  # right for most jobs
 
 WRONG = [
     ("12.1", "two-all-reduces", {"4 * 2": "2 * 2"}),
@@ -38,7 +38,7 @@ WRONG = [
     ("12.6", "does-not-fit", {"    found = []": f"    return {ONE_LAYOUT}\n    found = []"}),
     ("12.6", "wrong-size", {"gpus // (tp * pp)": "gpus // tp"}),
     ("12.6", "tp-leaves-domain", {"(2, 4, 8)": "(32,)"}),
-    ("12.6", "too-slow", {'"selective"': '"full"'}),
+    ("12.6", "too-slow", {"**settings": 'recompute="full", **settings'}),
     ("12.6", "wrong-type", {").layout": ")"}),
 ]
 
