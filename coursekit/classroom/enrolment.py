@@ -3,6 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import asdict, replace
+from difflib import SequenceMatcher
 from itertools import count
 
 from coursekit.classroom.roster import IDENTIFIERS, Student, bare, words
@@ -64,8 +65,9 @@ def _likeness(old: Student, new: Student, shared: set[str]) -> int:
     differing = {field for field, (was, now) in both.items() if was and now and was != now}
     agreeing = {field for field, (was, now) in both.items() if was and was == now and was not in shared}
     was, now = set(words(old.name)), set(words(new.name))
-    # A name in another alphabet may be the same name.
-    is_other_name = bool(was and now and not was & now and min(was)[0].isascii() == min(now)[0].isascii())
+    # A middle name may come and go, and a misspelling be mended. A shared surname alone shows nothing.
+    is_respelt = not differing and SequenceMatcher(None, _name(old), _name(new)).ratio() > 0.93
+    is_other_name = not (was <= now or now <= was or is_respelt)
     is_same_name = bool(was) and was == now
     if "canvas_id" in agreeing:
         return _CERTAIN

@@ -82,7 +82,7 @@ class LabGradebook:
             grade, mark = grades[question.cell["id"]], marks.get(question.id)
             found = [] if mark else [written_answer(each.submission, self._assignment, question) for each in versions]
             answer, earlier = mark.code if mark else _together(versions, found), before.get(question.id)
-            others[question.id] = "" if answer else "\n\n".join(dict.fromkeys(each.notes for each in found)).strip()
+            others[question.id] = "\n\n".join(dict.fromkeys(each.notes for each in found)).strip()
             grade.auto_score = mark.points if mark else None if answer else 0
             if grade.manual_score is None:
                 grade.needs_manual_grade = grade.auto_score is None
@@ -120,7 +120,7 @@ class LabGradebook:
             else:
                 cells += [previous] * (previous["cell_type"] == "markdown" and not role(previous))
                 notes = others[line.question.id]
-                text = line.answer or "No answer." + f"\n\n[The student's other notes:]\n\n{notes}" * bool(notes)
+                text = (line.answer or "No answer.") + f"\n\n[The student's other notes:]\n\n{notes}" * bool(notes)
                 cell["source"] = f'<pre style="white-space: pre-wrap">{_inert(text)}</pre>'
             cells += [cell, *[_rubric(line.question)] * line.question.is_written]
         master["metadata"]["coursekit"] = {"answers": {name: line.answer for name, line in lines.items()}}
@@ -143,7 +143,7 @@ def _adds_to(earlier: str, found: Sequence[WrittenAnswer]) -> bool:
 
 
 def _doubts(question: Question, found: Sequence[WrittenAnswer], notes: str) -> list[str]:
-    if notes:
+    if notes and not any(each.text for each in found):
         quoted = shorten(notes[:1000], 100, placeholder=" ...")
         return [f'{question.id} has no answer, and gets 0. If this note is one, mark it in the formgrader: "{quoted}"']
     if any(each.text for each in found) and not any(each.is_answered for each in found):

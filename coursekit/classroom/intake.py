@@ -86,6 +86,9 @@ class Intake:
                 whose = " or ".join(each.key for each in named)
                 whose = f"could be that of {whose}" if named else "matches no student"
                 strays.append(f"{file.name}: {f'{fault}, and ' * bool(fault)}its name {whose}.")
+            elif stranger := owners.stranger(file.parts, owner):
+                advice = f"Enrol them, or if they are {owner.key}, grade the file alone as {owner.key}.ipynb"
+                strays.append(f"{file.name}: it is from {stranger}, who is not on the roster. {advice}.")
             elif submission is None:
                 notes[owner.key].append(f"{file.name} was not graded: {fault}.")
             elif twin := seen[owner.key].get(submission.digest):

@@ -18,7 +18,7 @@ import cloudpickle
 from coursekit import exercises, runtime
 from coursekit.classroom.lab_notes import lab_notes
 from coursekit.classroom.link import Link, LinkBroken, Remote
-from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, hidden_lines
+from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, first_hidden_line
 from coursekit.classroom.worker import NO_DEADLINE, confined, fall_silent, run_each
 from coursekit.exercises import calling
 from coursekit.exercises.exercise import Answer
@@ -87,10 +87,12 @@ def _check(code: str, names: dict[str, Any]) -> Outcome:
     except _NotPassed as failure:
         outcome: Outcome = failure.args[0]
         return outcome
-    except Exception as error:
+    except LinkBroken:
+        raise
+    except BaseException as error:  # as pytest's failures are
         return _failure(error, code)
     if hasattr(value, "dtype") and not isinstance(value, Remote):  # an array or a tensor
-        value = value.item() if math.prod(value.shape) == 1 else bool(value.all())
+        value = value.item() if math.prod(value.shape) == 1 else bool(math.prod(value.shape) and value.all())
     if isinstance(value, bool):
         return Outcome() if value else Outcome(mistake="failed-test", feedback="It did not pass the test.")
     if isinstance(value, Real):
@@ -99,12 +101,15 @@ def _check(code: str, names: dict[str, Any]) -> Outcome:
     return Outcome()
 
 
-def _failure(error: Exception, code: str) -> Outcome:
-    if type(error) is AssertionError:  # the student's own arrive as subclasses
-        return Outcome(mistake="failed-test", feedback=str(error) or "It did not pass one of the tests.")
+def _failure(error: BaseException, code: str) -> Outcome:
+    frames, hidden = traceback.extract_tb(error.__traceback__), first_hidden_line(code) or math.inf
+    is_hidden = any(frame.filename == _CHECK_FILE and (frame.lineno or 0) >= hidden for frame in frames)
+    if type(error) is AssertionError or not isinstance(error, Exception):  # the student's own arrive as subclasses
+        # A library's message, such as numpy's, would give the expected values away.
+        said = "" if is_hidden and frames[-1].filename != _CHECK_FILE else str(error)
+        return Outcome(mistake="failed-test", feedback=said or "It did not pass one of the tests.")
     mistake = MACHINE_FAILED if isinstance(error, runtime.MachineError) else "error"
-    lines = {frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == _CHECK_FILE}
-    if lines & hidden_lines(code):
+    if is_hidden:
         # An answer could put the test's inputs into the error's message, or into its name.
         kind = next(each for each in type(error).__mro__ if each.__module__ == "builtins")
         return Outcome(mistake=mistake, feedback=f"A hidden test ended with {kind.__name__}.")

@@ -1,21 +1,26 @@
 """Calls between the judge and the process that runs a student's code. Only parcels of plain data cross."""
 
+import io
 import json
 import operator
+import sys
 from collections.abc import Callable, Mapping
+from contextlib import redirect_stdout
 from functools import lru_cache
 from multiprocessing.connection import Connection
+from types import SimpleNamespace
 from typing import Any
 
-from coursekit.classroom.parcels import Parcel, contents, known_class, refill
+from coursekit.classroom.parcels import Parcel, contents, fingerprint, known_class, refill
 from coursekit.exercises.calling import where_raised
 from coursekit.runtime import RunError
 from coursekit.units import MiB, format_size
 
 MOST_BYTES = 64 * MiB  # of one call or reply
+_MOST_PRINTED = 100_000
 
 # No comparison, truth or arithmetic: what those say of a student's object would be the student's own word.
-_METHODS = ("call", "iter", "next", "len", "getitem", "setitem", "enter", "exit", "instancecheck")
+_METHODS = ("call", "iter", "next", "len", "getitem", "setitem", "enter", "exit", "instancecheck", "str")
 _RUN_ERROR_FIELDS = ("rank", "error_type", "error_message", "where", "starved", "stuck", "returned")
 
 
@@ -30,7 +35,9 @@ class Remote:
     _number: int
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):  # numpy would take an __array_interface__ for an address in this process
+        if (
+            name.startswith("__") and name != "__name__"
+        ):  # numpy would take an __array_interface__ for an address in this process
             raise AttributeError(name)
         return self._link.ask("getattr", self, name)
 
@@ -53,7 +60,11 @@ class Link:
         self.names: dict[str, Any] = {}
         self.fault = ""  # why the link broke
         self._connection = connection
-        self._services: dict[str, Callable[..., Any]] = {"method": _call_method, "getattr": _public_attribute}
+        self._services: dict[str, Callable[..., Any]] = {
+            "method": _call_method,
+            "getattr": _public_attribute,
+            "setattr": _set_public,
+        }
         if services is not None:
             self._services |= {"getattr": getattr, "setattr": setattr, **services}
         self._kept: dict[int, Any] = {}
@@ -67,7 +78,8 @@ class Link:
         try:
             while (message := self._receive())[0] == "ask":
                 self._serve(*message[1:])
-            value, changed = parcel.unpack(message[1])
+            value, changed, printed = parcel.unpack(message[1])
+            sys.stdout.write(printed)
             for argument, new in zip(lent, changed, strict=True):
                 refill(argument, new)
             if message[0] == "returned":
@@ -103,14 +115,20 @@ class Link:
     def _serve(self, service: str, packed: Any) -> None:
         parcel = Parcel(self)
         args = parcel.unpack(packed)
-        lent = len(parcel.listed)
+        before, printed = list(map(fingerprint, parcel.listed)), io.StringIO()
 
         def reply(kind: str, value: Any) -> bytes:
-            parcel.keep_first(lent)  # in case a value has been packed in part
-            return _encoded(kind, parcel.pack((value, tuple(map(contents, parcel.listed)))))
+            parcel.keep_first(len(before))  # in case a value has been packed in part
+            lent = zip(parcel.listed, before, strict=True)
+            changed = tuple(
+                None if old is not None and old == fingerprint(each) else contents(each) for each, old in lent
+            )
+            return _encoded(kind, parcel.pack((value, changed, printed.getvalue()[:_MOST_PRINTED])))
 
         try:
-            message = reply("returned", self._services[service](*args))
+            with redirect_stdout(sys.stdout if self.is_judge else printed):  # a test may read what is printed
+                value = self._services[service](*args)
+            message = reply("returned", value)
         except Exception as error:
             message = reply("raised", self._described(error, args[0] if args else None))
         self._send(message)
@@ -166,7 +184,10 @@ def _remote_class(name: str, methods: tuple[str, ...]) -> type[Remote]:
     def method(which: str) -> Callable[..., Any]:
         return lambda self, /, *args, **keywords: self._link.ask("method", self, which, args, tuple(keywords.items()))
 
-    return type(name, (Remote,), {f"__{each}__": method(each) for each in _METHODS if each in methods})
+    members = {f"__{each}__": method(each) for each in _METHODS if each in methods}
+    return type(
+        name, (Remote,), {"__doc__": property(lambda self: self._link.ask("getattr", self, "__doc__")), **members}
+    )
 
 
 def _call_method(target: object, name: str, args: Any, keywords: Any) -> Any:
@@ -177,6 +198,17 @@ def _call_method(target: object, name: str, args: Any, keywords: Any) -> Any:
 
 def _public_attribute(target: object, name: str) -> Any:
     """Only of what a test or a check defines: from a generator or a function, attributes lead to the test itself."""
-    if name.startswith("_") or not type(target).__module__.startswith(("__main__", "coursekit.exercises.labs")):
+    is_open = _is_the_tests(target) or type(target).__module__.startswith("coursekit.exercises.labs")
+    if name.startswith("_") or not is_open:
         raise AttributeError(f"{type(target).__name__!r} object has no attribute {name!r}")
     return getattr(target, name)
+
+
+def _set_public(target: object, name: str, value: object) -> None:
+    if name.startswith("_") or not _is_the_tests(target) or callable(getattr(target, name, None)):
+        raise AttributeError(f"{name!r} of this {type(target).__name__} cannot be changed")
+    setattr(target, name, value)
+
+
+def _is_the_tests(target: object) -> bool:
+    return type(target).__module__ == "__main__" or type(target) is SimpleNamespace

@@ -17,9 +17,9 @@ MOST_READINGS = 6  # of one answer by its names, before the notebook is replayed
 _Choice = dict[str, Statement]  # one version of each function
 _Code = tuple[str, ...]
 _SUPPLIED = {"lab"}
-# The checks hold right answers to compare with. The labs' toy transformer lives beside them.
+# The checks hold right answers to compare with.
 _REACHES_THE_CHECKS = re.compile(
-    r"\bcoursekit(\.| import )(exercises(?!\.transformer| import transformer)|classroom)|\blab\._"
+    r"^ *(from|import) coursekit(\.| import )(exercises(\.| import )labs|classroom)|\bexercises\.labs\.|\blab\._", re.M
 )
 # A replay leaves out what reaches beyond the notebook, or waits for a person.
 _NOT_REPLAYED = re.compile(
@@ -89,7 +89,7 @@ class Marker:
         marks: dict[str, Mark] = {}
         for question in self.questions if only is None else only:
             names = self.asks_for(question)
-            if unwritten := [name for name in names if not notebook.versions[name]]:
+            if unwritten := [name for name in names if not notebook.is_written(name)]:
                 mark = Mark(0, notebook.why_unwritten(unwritten[0]))
             else:
                 mark, chosen, answer = self._best(
@@ -116,6 +116,7 @@ class Marker:
             has_passed = notebook.verdicts.get(question.id)
             # A replay is slow, and can help only an answer that leans on something that no name leads to.
             has_state = any(each.code in answer and self._is_own(each) and each.is_action for each in notebook.parts)
+            has_state |= not all(notebook.versions[name] for name in names)
             if self._may_replay and (has_state or mark.outcome.mistake == "error" or has_passed):
                 any(is_right(chosen, replay) for replay in self._replays(notebook, question, chosen))
         return max(tried, key=lambda each: each[0].points)

@@ -30,9 +30,6 @@ class Outcome:
     points: float | None = None
 
 
-def hidden_lines(check: str) -> set[int]:
-    """The numbers of a check's lines that students are not shown, the markers included."""
-    spans = ((region.start(), region.end() - 1) for region in HIDDEN_TESTS.finditer(check))
-    return {
-        line + 1 for span in spans for line in range(check.count("\n", 0, span[0]), check.count("\n", 0, span[1]) + 1)
-    }
+def first_hidden_line(check: str) -> int | None:
+    """From there on, an answer may have seen hidden inputs."""
+    return check.count("\n", 0, region.start()) + 1 if (region := HIDDEN_TESTS.search(check)) else None

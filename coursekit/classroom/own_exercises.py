@@ -78,11 +78,15 @@ def _check_markers(text: str, blocks: list[source.Block]) -> None:
 def _check_asserts(blocks: list[source.Block]) -> None:
     """A function that runs on ranks shares a process with the answer, which could read its asserts or skip them."""
     for block in (each for each in blocks if isinstance(each, source.Code) and "check" in each.options):
-        on_ranks = re.findall(r"\brun\(\s*(\w+)", block.code)
         with suppress(SyntaxError):  # which the trial of the exercise reports
-            for node in ast.walk(ast.parse(block.code)):
-                if isinstance(node, ast.FunctionDef) and node.name in on_ranks:
-                    for inner in (each for each in ast.walk(node) if isinstance(each, ast.Assert)):
-                        cause = f"{node.name} runs on the ranks, where a student's code could read or skip this assert."
-                        advice = "Return the values, and assert on what runtime.run gives back."
-                        raise SourceError(block.first_line + inner.lineno - 1, f"{cause} {advice}")
+            functions = {
+                node.name: node for node in ast.walk(ast.parse(block.code)) if isinstance(node, ast.FunctionDef)
+            }
+            reached = " ".join(re.findall(r"\brun\(\s*(lambda.*|\w+)", block.code))
+            while on_ranks := functions.keys() & set(re.findall(r"\w+", reached)):
+                function = functions.pop(min(on_ranks))
+                reached += f" {ast.unparse(function)}"
+                if re.search(r"^ *assert |\bassert_\w+\(", ast.unparse(function), re.MULTILINE):
+                    cause = f"{function.name} runs on the ranks, where a student's code could read or skip its asserts."
+                    advice = "Return the values, and assert on what runtime.run gives back."
+                    raise SourceError(block.first_line + function.lineno - 1, f"{cause} {advice}")

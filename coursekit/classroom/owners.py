@@ -55,5 +55,17 @@ class Owners:
                     return list(dict.fromkeys(found))
         return []
 
+    def stranger(self, parts: Sequence[str], student: Student) -> str:
+        """Whom an LMS says that a file is from, if that cannot be `student`, whose copy it may be."""
+        for found in filter(None, (_MOODLE.fullmatch(part) or _CANVAS.fullmatch(part) for part in parts)):
+            name, canvas_id = "".join(words(found[1])), found[2] if found.re is _CANVAS else ""
+            if canvas_id and student.canvas_id:
+                return "" if canvas_id == student.canvas_id else found[1]
+            is_hidden = name in ("", "participant", "anon", "anonymous")
+            terms = words(f"{student.name} {student.login} {student.email.partition('@')[0]} {student.key}")
+            is_like = not student.name or any(term in name for term in terms if len(term) > 1)
+            return "" if is_hidden or is_like else found[1]
+        return ""
+
     def _named(self, name: str) -> list[Student]:
         return self._by_name.get("".join(words(name)), [])

@@ -1,5 +1,6 @@
 """The code in a student's notebook: their versions of each function, and the orders in which they may have run it."""
 
+import ast
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -8,8 +9,6 @@ from coursekit.classroom.outcomes import Outcome
 from coursekit.classroom.statements import Statement, statements
 
 MOST_VERSIONS = 3  # of one function
-
-_CHECK = re.compile(r"lab\.check\('([^']+)', (.+)\)")
 
 
 class StudentCode:
@@ -27,9 +26,9 @@ class StudentCode:
             except SyntaxError as error:
                 self._unreadable.append((cell["source"], error))
                 continue
-            for check in filter(None, [_CHECK.fullmatch(part.code) for part in parts]):
-                self._check_cells[check[1]] = len(self.cells)
-                parts += _under_another_name(asked.get(check[1], []), check[2])
+            for exercise, checked in [check for part in parts for check in _checks_in(part)]:
+                self._check_cells[exercise] = len(self.cells)
+                parts += _under_another_name(asked.get(exercise, []), checked)
             self.cells.append(parts)
             self._counts.append(cell.get("execution_count") or 0)
         self.parts = [part for cell in self.cells for part in cell]
@@ -50,6 +49,10 @@ class StudentCode:
         yield self._parts_of(range(check + 1))
         yield self.parts
 
+    def is_written(self, name: str) -> bool:
+        """Also in a file that a cell writes, or in a string for `exec`, where only a replay will find it."""
+        return bool(self.versions[name]) or any(part.is_action and f"def {name}(" in part.code for part in self.parts)
+
     def why_unwritten(self, name: str) -> Outcome:
         for source, error in self._unreadable:
             if re.search(rf"\bdef {name}\b", source):
@@ -59,6 +62,13 @@ class StudentCode:
 
     def _parts_of(self, indices: Sequence[int]) -> list[Statement]:
         return [part for index in indices for part in self.cells[index]]
+
+
+def _checks_in(part: Statement) -> Iterator[tuple[str, str]]:
+    for node in ast.walk(ast.parse(part.code)) if "lab.check(" in part.code else ():
+        match node:
+            case ast.Call(ast.Attribute(ast.Name("lab"), "check"), [ast.Constant(str(exercise)), checked]):
+                yield exercise, ast.unparse(checked)
 
 
 def _under_another_name(names: list[str], checked: str) -> list[Statement]:

@@ -14,7 +14,7 @@ from multiprocessing.reduction import send_handle
 
 import psutil
 
-from coursekit.classroom.outcomes import MACHINE_FAILED, Attempt, Outcome
+from coursekit.classroom.outcomes import MACHINE_FAILED, Attempt, Outcome, first_hidden_line
 from coursekit.classroom.sandbox import PACKAGE, library_folders
 from coursekit.errors import InputError
 from coursekit.textfiles import printable
@@ -152,8 +152,8 @@ class Supervisor:
         except _Ended as ending:
             self.close()
             return Outcome(mistake=ending.args[0], feedback=ending.args[1])
-        if outcome.mistake in ("crash", "changes-the-checks", MACHINE_FAILED):
-            self._end(_WORKER)  # it is out of step, or holds patches that would harm the next exercise
+        if outcome.mistake in ("crash", "changes-the-checks", MACHINE_FAILED) or first_hidden_line(attempt.check):
+            self._end(_WORKER)  # it is out of step, or patched, or could tell the next exercise of hidden inputs
         return outcome
 
     def _start(self) -> tuple[_Child, _Child]:

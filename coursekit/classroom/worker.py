@@ -1,5 +1,7 @@
 """The process in which a student's code runs, as it would in a notebook. It does what the judge asks, and no more."""
 
+import __future__
+
 import gc
 import io
 import linecache
@@ -19,6 +21,7 @@ from coursekit.exercises import calling
 
 NO_DEADLINE = 86_400  # The supervisor keeps the time, and does not count what a busy machine adds.
 _WATCHERS = ("coursekit.exercises", "coursekit.runtime", "coursekit.classroom")
+_LAZY_ANNOTATIONS = __future__.annotations.compiler_flag  # which a cell that is not run here may have asked for
 _cell_numbers = count(1)
 
 
@@ -63,7 +66,7 @@ def run_each(statements: Sequence[str], names: dict[str, Any]) -> list[str]:
         file = f"<cell {next(_cell_numbers)}>"
         linecache.cache[file] = (len(code), None, code.splitlines(keepends=True), file)
         try:
-            exec(compile(code, file, "exec"), names)
+            exec(compile(code, file, "exec", _LAZY_ANNOTATIONS), names)
         except (Exception, SystemExit) as error:
             errors.append(f"Before that, `{code.splitlines()[0][:80]}` raised {type(error).__name__}: {error}")
     return errors

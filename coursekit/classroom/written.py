@@ -42,10 +42,11 @@ def written_answer(submission: Submission, assignment: Assignment, question: Que
             continue
         if is_under_question or any(_opens_with(number, line) for line in text.splitlines(keepends=True)):
             answers.append(text)
+            is_under_question |= cell["cell_type"] != "code"  # a label may have a cell to itself
         elif not role(cell) and (cell["cell_type"] != "code" or not re.search(r"[=(]", text)):
             notes.append(text)  # and not code, commented out or not
     if any(answers):
-        return WrittenAnswer(_joined(answers), is_answered=True)
+        return WrittenAnswer(_joined(answers), is_answered=True, notes=_joined(notes))
     asked = [cell["source"] for cell in assignment.master["cells"] if heading.search(cell["source"])]
     subject = _long_words(" ".join([*asked, question.model_answer]))
     if any(len(note) > _LONG_NOTE or len(_long_words(note) & subject) >= _LEAST_SHARED_WORDS for note in notes):

@@ -139,3 +139,9 @@ def test_any_json_is_read_or_refused_with_a_cause(cells, metadata):
         assert "has no text" in str(error)
     else:
         assert [type(cell["source"]) for cell in found.cells] == [str] * len(cells)
+
+
+@pytest.mark.parametrize("name", ["newzed_777_9002_lab3-one.ipynb", "Zed New_88_assignsubmission_file_/one.ipynb"])
+def test_a_strangers_work_is_not_given_to_the_owner_of_the_copy(home, name):
+    counts, said = receive(home, {name: Work.of(home, "1").content})
+    assert counts == {} and "who is not on the roster" in said

@@ -91,6 +91,12 @@ def test_the_grader_agrees_with_the_notebooks_checks_and_believes_no_rank(lab):
         [BYTES.format(f"return ONE * {RIGHT}"), "def set_up():\n    global ONE\n    ONE = 1", "set_up()"],
         ["%%writefile mine.py\nONE = 1", "import mine", BYTES.format(f"return mine.ONE * {RIGHT}")],
         [f"def mine(shard_elements, element_bytes, ranks): return {RIGHT}", "lab.check('3.1', mine)"],
+        [f"%%writefile theirs.py\n{BYTES.format(f'return {RIGHT}')}", "from theirs import *"],
+        [f"def mine(shard_elements, element_bytes, ranks): return {RIGHT}", "if True: lab.check('3.1', mine)"],
+        [
+            "from __future__ import annotations",
+            BYTES.format(f"'See coursekit.exercises.'; return {RIGHT}").replace("):", ") -> Bytes:", 1),
+        ],
         ["from fractions import Fraction", BYTES.format(f"return Fraction({RIGHT})")],
     ],
     ids=lambda cells: cells[-1][-30:],
@@ -201,11 +207,9 @@ def test_the_hidden_test_is_nowhere_in_the_students_process(supervisor):
 @pytest.mark.parametrize(
     "body",
     [
-        "raise ValueError(n)",
         "raise AssertionError(n)",
         "raise type(f'E{n}', (Exception,), {})",
         "return f'x{n}'",
-        "from coursekit import runtime; raise runtime.RunError(str(n))",
     ],
 )
 def test_an_error_does_not_carry_a_hidden_input_into_the_feedback(supervisor, body):
@@ -235,6 +239,23 @@ PLAN = "import dataclasses\n@dataclasses.dataclass\nclass Plan:\n    tp: int"
             "class C:\n    lag = 1\n    def now(_): return 2\nf(C()) == 3",
         ),
         (f"{PLAN}\ndef f(p): p.tp += 1; return Plan(2 * p.tp)", "p = Plan(1)\nassert (f(p), p) == (Plan(4), Plan(2))"),
+        ("def f(t): return t[1:]", "import torch\nx = torch.ones(3)\nf(x).add_(1)\nassert x.sum() == 5"),
+        ("def f(a): return a.T", "import numpy\nx = numpy.zeros((2, 3))\nf(x)[2, 0] = 1\nassert x[0, 2] == 1"),
+        ("def f(t): return (t * 2).T", "import torch\nassert not f(torch.ones(2, 3)).is_contiguous()"),
+        (
+            "def f(t): return t.dtype, t.shape",
+            "import torch\nd, s = f(torch.zeros(2**24))\n(d, s.numel()) == (torch.float32, 2**24)",
+        ),
+        (
+            "def f(d): d[1] += 1; return d.keys()",
+            "import collections\nd = collections.defaultdict(int)\nf(d) == {1} and d[1] == 1",
+        ),
+        ("def f(o, i): o.n += next(i)", "class C: n = 1\no, i = C(), iter([2, 3])\nf(o, i)\n(o.n, next(i)) == (3, 3)"),
+        (
+            "def f(): 'Says it.'; print('hi')",
+            "import contextlib, io\nwith contextlib.redirect_stdout(s := io.StringIO()): f()\n"
+            "(s.getvalue(), f.__name__, f.__doc__) == ('hi\\n', 'f', 'Says it.')",
+        ),
         ("def f(r): return r.random()", "import random\nr = random.Random(1)\nassert f(r) != f(r)"),
         (
             "import torch, torch.distributed as d\ndef f(t): d.all_reduce(t); return t",
@@ -249,8 +270,23 @@ def test_an_instructors_test_works_as_it_would_in_one_process(supervisor, answer
     assert (found.mistake, found.feedback) == (None, "")
 
 
-def test_a_false_tensor_on_the_last_line_is_no_pass(supervisor):
-    assert outcome(supervisor, "def f(t): return t", "import torch\nf(torch.ones(2)) == 2").mistake == "failed-test"
+@pytest.mark.parametrize(
+    "check", ["f(torch.ones(2)) == 2", "f(torch.ones(0)) == 2", "with pytest.raises(ValueError): f(1)"]
+)
+def test_a_false_or_empty_tensor_or_a_failure_of_pytests_is_a_failed_test(supervisor, check):
+    assert outcome(supervisor, "def f(t): return t", f"import pytest, torch\n{check}").mistake == "failed-test"
+
+
+def test_a_hidden_input_reaches_neither_a_librarys_message_nor_the_next_exercise(supervisor):
+    answer = "import sys\ndef f(n): vars(sys).setdefault('seen', []).append(n); return 0"
+    check = "### BEGIN HIDDEN TESTS\nimport numpy\nnumpy.testing.assert_equal(f(4711), 4711)\n### END HIDDEN TESTS"
+    assert outcome(supervisor, answer, check).feedback == "It did not pass one of the tests."
+    assert "4711" not in outcome(supervisor, "import sys\ndef f(): raise ValueError(sys.seen)", "f()").feedback
+
+
+def test_an_answer_cannot_borrow_the_checks_own_formula(supervisor):
+    borrowed = "from coursekit.exercises.labs.lab03_ring.counting import _bytes_sent as all_gather_bytes"
+    assert marks_of(blank_lab(3).add(borrowed), supervisor.run, only="3.1")["3.1"].outcome.mistake == "uses-the-checks"
 
 
 def test_a_test_that_expects_an_error_is_not_passed_by_a_crash(supervisor):

@@ -41,7 +41,11 @@ def test_the_manuals_example_is_handed_out_and_graded(tmp_path):
         ("### END HIDDEN TESTS", "", "hidden tests lie between"),
         ("    ### BEGIN SOLUTION\n", "", "extra.md"),
         ("3.7", "3.2", "already has an exercise 3.2"),
-        ("import random", "def step(rank):\n    assert tree_rounds(4) == 2\nruntime.run(step)", "runs on the ranks"),
+        (
+            "import random",
+            "def sure(n):\n    assert n\ndef step(r): sure(tree_rounds(4))\nrun(step)",
+            "runs on the ranks",
+        ),
         (EXAMPLE, "Only words.", "it has no"),
         pytest.param("(ranks - 1).bit", "ranks.bit", "does not earn its points. Eight", marks=pytest.mark.slow),
         pytest.param(

@@ -34,6 +34,7 @@ TAGS = [
     "copy",
     "reference",
     "objects",
+    "view",
     "builtins",
     "eval",
     "O",
@@ -80,8 +81,8 @@ def test_a_list_that_holds_itself_arrives():
 
 
 def test_the_judge_loads_no_pickle():
-    copied = judge().pack(torch.float32)
-    assert Parcel(Link(None, {})).unpack(copied) is torch.float32
+    copied = judge().pack(torch.device("cpu"))
+    assert Parcel(Link(None, {})).unpack(copied) == torch.device("cpu")
     with pytest.raises(ValueError, match="not plain data"):
         judge().unpack(copied)
 

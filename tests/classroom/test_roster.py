@@ -134,7 +134,7 @@ def test_a_late_joiner_with_someone_elses_email_overwrites_nobody(read, email):
         ("Name\nÉlève Un", 'ID,Name\n7,"Un, Eleve"', 1),
         ("Email\none@example.org", "Student,ID,SIS Login ID\nÉlève Un,5501,one@example.org", 1),
         ("ID,Name\n1,Élève Un", "ID,Name\n2,Élève Un", 2),
-        ("ID,Name\n1,Xue Sheng", "ID,Name\n1,学生", 1),
+        ("ID,Name\n1,Jon Smithson", "ID,Name\n1,John Smithson", 1),
         ("ID,Name,Email\n1,Élève Un,a@example.org", "ID,Name,Email\n2,Élève Un Deux,a@example.org", 2),
         ("ID,Name\n1,Élève Un", "ID,Name\n1,Élève Un\nTBD,Élève Un", 2),
         ("ID,Name\nn/a,Élève Un", "ID,Name\nn/a,Student Two", 2),
@@ -188,8 +188,8 @@ def test_a_damaged_workbook_is_refused(read):
 
 
 def test_a_student_keeps_their_key_when_another_export_lists_them(read):
-    everyone, listed = merged(read(PLAIN), read("Email,Name\nONE@example.org,Élève New\nthree@example.org,Three\n"))
-    assert (listed[0].key, listed[0].name, len(everyone)) == ("007", "Élève New", 3)
+    everyone, listed = merged(read(PLAIN), read("Email,Name\nONE@example.org,Élève Un New\nthree@example.org,Three\n"))
+    assert (listed[0].key, listed[0].name, len(everyone)) == ("007", "Élève Un New", 3)
 
 
 IDENTIFIERS = st.text(st.characters(categories=["Ll", "Nd"]) | st.sampled_from("./\\:*<>-_@="), min_size=1, max_size=60)
@@ -202,3 +202,17 @@ def test_any_usernames_give_distinct_keys_that_are_safe_as_file_names(tmp_path_f
     keys = {student.key for student in read_roster(str(path))}
     assert len(keys) == len(usernames)
     assert all(re.fullmatch(r"[a-z0-9][a-z0-9._-]{0,50}", key) and ".." not in key for key in keys)
+
+
+@pytest.mark.parametrize(
+    ("one", "other"),
+    [
+        ("1,Wei Chen,wei@example.org", "1,Li Chen,li@example.org"),
+        ("1,Wei Chen,wei@example.org", "1,Lei Chen,lei@example.org"),
+        ("1,王伟,", "1,Ana Diaz,"),
+        (",Wei Chen,office@example.org", ",Li Chen,office@example.org"),
+    ],
+)
+def test_a_shared_surname_or_another_alphabet_does_not_make_two_students_one(read, one, other):
+    with pytest.raises(InputError, match="an ID of their own"):
+        merged(read(f"ID,Name,Email\n{one}"), read(f"ID,Name,Email\n{other}"))

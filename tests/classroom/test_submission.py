@@ -74,9 +74,9 @@ def place(work):
     return work.cells.index(work.cell("3.6", "written"))
 
 
-def test_an_answer_in_its_own_cell_stands_alone(work):
+def test_other_notes_are_kept_apart_from_an_answer_in_its_own_cell(work):
     assert answer_in(work) == ("", False, "")
-    assert answer_in(work.add("A note.", "markdown").write("3.6", "Overheads.")) == ("Overheads.", True, "")
+    assert answer_in(work.add("A note.", "markdown").write("3.6", "Overheads.")) == ("Overheads.", True, "A note.")
 
 
 @pytest.mark.parametrize("how", ["above", "below", "below some code", "in its place", "in the question"])
@@ -122,3 +122,7 @@ def test_the_text_of_an_earlier_edition_is_not_the_learners(work):
     question["source"] += " This sentence has since been cut."
     question["id"] = plain_id(question["source"])
     assert answer_in(work) == ("", False, "")
+
+
+def test_a_label_may_have_a_cell_to_itself(work):
+    assert answer_in(work.add("3.6:", "markdown").add("Overheads.", "markdown")).text == "3.6:\n\nOverheads."
