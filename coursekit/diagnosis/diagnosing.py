@@ -159,4 +159,5 @@ def _subject(each: Finding) -> str:
         return each.title
     if each.rule == "not-judged":  # the reason follows the colon
         return each.title.rpartition(": ")[2]
-    return ""
+    # A slow sweep and the log that explains it may share a rule.
+    return "model" if any(line.source == "model" for line in each.evidence) else ""
