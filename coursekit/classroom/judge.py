@@ -65,7 +65,7 @@ def judge(number: int, attempt: Attempt, link: Link) -> Outcome:
     link.names = {name: answers[name] for name in attempt.names}
     link.names |= {"__name__": "__main__", "lab": _GradingLab(number, attempt)}
     running.elsewhere = partial(_run_beside_the_answer, link)
-    errors = [*errors, *run_each(attempt.setting, link.names)]
+    run_each(attempt.setting, link.names)  # its errors would quote the instructor's code
     outcome = _check(attempt.check, link.names)
     if link.ask("is_as_installed") is not True:
         return _TAMPERED

@@ -57,11 +57,12 @@ def _update(root: Path, copy: Path, shown: str) -> list[str]:
 
 
 def _course_files(root: Path) -> list[str]:
+    """Without the baselines that running a lab here has left, which are not the learner's own."""
     paths = (path.relative_to(root) for top in _TOPS for path in (root / top).rglob("*") if path.is_file())
     return sorted(
         path.as_posix()
         for path in paths
-        if path.suffix != ".partial" and not any(part in _PRIVATE_FOLDERS or part[0] == "." for part in path.parts)
+        if path.suffix != ".json" and not any(part in _PRIVATE_FOLDERS or part[0] == "." for part in path.parts)
     )
 
 

@@ -218,6 +218,10 @@ def test_an_error_does_not_carry_a_hidden_input_into_the_feedback(supervisor, bo
     assert found.feedback.startswith("A hidden test ended with") and "4711" not in found.feedback
 
 
+def test_an_error_does_not_quote_what_another_check_set_up(supervisor):
+    assert "4711" not in outcome(supervisor, "def f(n): raise ValueError(n)", "x", setting=("x = f(4711)",)).feedback
+
+
 def test_a_visible_test_shows_the_error(supervisor):
     assert "ValueError: 4711" in outcome(supervisor, "def f(n): raise ValueError(n)", "f(4711)").feedback
 
