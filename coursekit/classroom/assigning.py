@@ -6,7 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from coursekit.classroom import assignment
-from coursekit.classroom.assignment import Cell, Notebook, exercise_id, role
+from coursekit.classroom.assignment import Cell, Notebook, counted_ids, exercise_id, role
 from coursekit.classroom.editions import next_edition, stamped
 from coursekit.classroom.enrolment import merged
 from coursekit.classroom.folder import FORMAT_VERSION, opened
@@ -41,7 +41,7 @@ def assign(
             assignment.load(folder, lab)  # which refuses a damaged one
             before = assignment.read_notebook(path)
             master = next_edition(before, stock, master if own_exercises else None, notices.append)
-            if _ids(master) != _ids(before):
+            if counted_ids(master) != counted_ids(before):
                 if folder.of_lab("received", lab).exists():
                     cause = "its tests can be mended but its exercises cannot change"
                     raise InputError(f"lab {lab} has been graded, so {cause}.")
@@ -82,10 +82,6 @@ def copy_for(master: Notebook, student: Student, seed: str) -> Notebook:
     )
     notebook["cells"].insert(1, {"cell_type": "markdown", "id": "owner", "metadata": {}, "source": notice})
     return notebook
-
-
-def _ids(master: Notebook) -> set[str]:
-    return {cell["id"] for cell in master["cells"] if role(cell)}
 
 
 def _try_out(lab: int, master: Notebook, solved: list[Cell], file: str) -> None:

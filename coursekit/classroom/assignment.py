@@ -74,6 +74,16 @@ def exercise_id(cell: Cell) -> str:
     return str(cell["metadata"]["coursekit"]["exercise"])
 
 
+def counted_ids(master: Notebook) -> set[str]:
+    """Those of the cells that hold an exercise, a check or a written answer."""
+    return {cell["id"] for cell in master["cells"] if role(cell)}
+
+
+def summary_place(cells: list[Cell]) -> int:
+    """A lab's last cell of code is its summary. An instructor's own exercises stand just before it."""
+    return max(index for index, cell in enumerate(cells) if cell["cell_type"] == "code")
+
+
 def lab_number(text: str) -> int:
     """The lab that `3`, `lab03` or `labs/03-build-the-ring.ipynb` means."""
     if not (found := re.fullmatch(r"(?:lab[ _-]?)?(\d{1,3})(?:-.*)?", Path(text).name, re.IGNORECASE)):

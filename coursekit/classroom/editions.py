@@ -5,7 +5,7 @@ import hashlib
 import json
 from collections.abc import Callable
 
-from coursekit.classroom.assignment import Cell, Notebook, assignment_of, exercise_id, role
+from coursekit.classroom.assignment import Cell, Notebook, assignment_of, counted_ids, exercise_id, role, summary_place
 from coursekit.classroom.marking import Marker
 from coursekit.classroom.written import lines_of
 
@@ -40,7 +40,7 @@ def next_edition(before: Notebook, stock: Notebook, with_own: Notebook | None, t
         own = _parted(with_own, stock)[1]
         answers = with_own["metadata"]["coursekit"]["answers"]
         master["metadata"]["coursekit"]["answers"] |= {name: answers[name] for name in _exercises(own) & answers.keys()}
-    end = _end(master["cells"])
+    end = summary_place(master["cells"])
     master["cells"][end:end] = own
     # An older copy's text must not pass for something that its student wrote.
     lines = [{line for cell in each["cells"] for line in lines_of(cell)} for each in (before, master)]
@@ -62,7 +62,7 @@ def _corrected(old: Notebook, stock: Notebook) -> Notebook:
 def _parted(master: Notebook, stock: Notebook) -> tuple[list[Cell], list[Cell]]:
     """The course's cells, and the instructor's, which stand together before the last cell of code."""
     cells, known = master["cells"], _exercises(stock["cells"])
-    end = _end(cells)
+    end = summary_place(cells)
     start = next((index for index, cell in enumerate(cells[:end]) if cell.get("id", "").startswith("own-")), end)
     first = start
     while role(cells[first - 1]) and exercise_id(cells[first - 1]) not in known:
@@ -76,12 +76,7 @@ def _parted(master: Notebook, stock: Notebook) -> tuple[list[Cell], list[Cell]]:
 def _asked(master: Notebook) -> tuple[set[str], dict[str, list[str]]]:
     """All that an answer depends on: the cells that count, and the functions that each check takes."""
     marker = Marker(assignment_of(master["metadata"]["coursekit"]["lab"], master, {}))
-    ids = {cell["id"] for cell in master["cells"] if role(cell)}
-    return ids, {question.id: marker.asks_for(question) for question in marker.questions}
-
-
-def _end(cells: list[Cell]) -> int:
-    return max(index for index, cell in enumerate(cells) if cell["cell_type"] == "code")
+    return counted_ids(master), {question.id: marker.asks_for(question) for question in marker.questions}
 
 
 def _exercises(cells: list[Cell]) -> set[str]:

@@ -94,7 +94,7 @@ def _best(marked: list[_Marked]) -> dict[str, Mark]:
     """Each exercise's best mark. Of equal ones, that of the newest notebook that has an answer."""
     return {
         name: max((each.marks[name] for each in reversed(marked)), key=lambda mark: (mark.points, bool(mark.code)))
-        for name in (marked[0].marks if marked else ())
+        for name in marked[0].marks
     }
 
 
@@ -103,7 +103,11 @@ def _notes(result: Result, marked: list[_Marked]) -> list[str]:
     if len(marked) > 1:
         files = sorted(f"{each.version.file} ({figure(each.points)}, kept as {each.version.kept})" for each in marked)
         notes.append(f"Duplicate: {len(marked)} different notebooks: {', '.join(files)}. Each exercise's best counts.")
-    notes += [f"Exercise {name} {mark.disagreement}." for name, mark in _best(marked).items() if mark.disagreement]
+    notes += [
+        f"Exercise {line.question.id} {line.mark.disagreement}."
+        for line in result.lines
+        if line.mark and line.mark.disagreement
+    ]
     if result.lines and not any(line.answer for line in result.lines):
         notes.append("The notebook has no answers in it. Was it saved before it was handed in?")
     return notes

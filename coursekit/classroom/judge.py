@@ -17,7 +17,7 @@ import cloudpickle
 
 from coursekit import exercises, runtime
 from coursekit.classroom.lab_notes import lab_notes
-from coursekit.classroom.link import Link, LinkBroken, Remote
+from coursekit.classroom.link import DISTURBED, Link, LinkBroken, Remote
 from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, first_hidden_line
 from coursekit.classroom.worker import NO_DEADLINE, confined, fall_silent, run_each
 from coursekit.exercises import calling
@@ -153,7 +153,7 @@ def main(number: int, memory: int) -> None:
             try:
                 outcome = judge(number, attempt, link)
             except (LinkBroken, Exception):
-                outcome = Outcome(mistake="crash", feedback="Your code disturbed the process that was running it.")
+                outcome = Outcome(mistake="crash", feedback=DISTURBED)
         if link.fault:
             outcome = Outcome(mistake="crash", feedback=link.fault)
         supervisor.send_bytes(json.dumps(asdict(outcome) | {"feedback": outcome.feedback[:MOST_FEEDBACK]}).encode())

@@ -17,6 +17,8 @@ from coursekit.runtime import RunError
 from coursekit.units import MiB, format_size
 
 MOST_BYTES = 64 * MiB  # of one call or reply
+DISTURBED = "Your code disturbed the process that was running it."
+_ENDED = "Your code ended the process that was running it."
 _MOST_PRINTED = 100_000
 
 # No comparison, truth or arithmetic: what those say of a student's object would be the student's own word.
@@ -35,9 +37,8 @@ class Remote:
     _number: int
 
     def __getattr__(self, name: str) -> Any:
-        if (
-            name.startswith("__") and name != "__name__"
-        ):  # numpy would take an __array_interface__ for an address in this process
+        # numpy would take an __array_interface__ for an address in this process.
+        if name.startswith("__") and name != "__name__":
             raise AttributeError(name)
         return self._link.ask("getattr", self, name)
 
@@ -86,7 +87,7 @@ class Link:
                 return value
             error = self._error(*value)
         except Exception:
-            raise self._broken("Your code disturbed the process that was running it.") from None
+            raise self._broken(DISTURBED) from None
         raise error
 
     def serve_forever(self) -> None:
@@ -159,13 +160,13 @@ class Link:
         try:
             self._connection.send_bytes(message)
         except OSError:
-            raise self._broken("Your code ended the process that was running it.") from None
+            raise self._broken(_ENDED) from None
 
     def _receive(self) -> Any:
         try:
             return json.loads(self._connection.recv_bytes(MOST_BYTES if self.is_judge else None))
         except (EOFError, ConnectionError):
-            raise self._broken("Your code ended the process that was running it.") from None
+            raise self._broken(_ENDED) from None
         except OSError:
             limit = format_size(MOST_BYTES, binary=True)
             raise self._broken(f"What your code returned is over the limit of {limit}, or is not data.") from None

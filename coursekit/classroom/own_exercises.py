@@ -6,7 +6,7 @@ import re
 from contextlib import suppress
 from pathlib import PurePosixPath
 
-from coursekit.classroom.assignment import Cell, Notebook, exercise_id, role
+from coursekit.classroom.assignment import Cell, Notebook, exercise_id, role, summary_place
 from coursekit.classroom.outcomes import BEGIN_HIDDEN, END_HIDDEN, HIDDEN_TESTS
 from coursekit.errors import InputError
 from coursekit.publishing import cells, source
@@ -36,7 +36,7 @@ def with_own_exercises(master: Notebook, path: str) -> tuple[Notebook, list[Cell
     if taken := own & {exercise_id(cell) for cell in master["cells"] if role(cell)}:
         raise InputError(f"{display_name(path)}: the lab already has an exercise {min(taken)}. Choose another id.")
     master = copy.deepcopy(master)
-    last = max(index for index, cell in enumerate(master["cells"]) if cell["cell_type"] == "code")
+    last = summary_place(master["cells"])
     master["cells"][last:last] = stubbed
     answers = {exercise_id(cell): cell["source"] for cell in solved if role(cell) == "written"}
     master["metadata"]["coursekit"]["answers"] |= answers

@@ -27,6 +27,7 @@ _SCALARS = (type(None), bool, int, float, str)
 _AS_TEXT = {kind.__name__: kind for kind in (complex, Decimal, Fraction)}
 _FIXED = {kind.__name__: kind for kind in (torch.Size, tuple, frozenset)}
 _CHANGEABLE = {kind.__name__: kind for kind in (list, set, deque, Counter, OrderedDict, dict)}
+_PLAIN = _AS_TEXT | _FIXED | _CHANGEABLE
 _MODELS = ("errors", "provenance", "specs", "fabric", "collectives", "inference", "training", "design", "runtime")
 
 
@@ -79,7 +80,7 @@ class Parcel:
             packed = ["bounded", value.maxlen, self.pack(tuple(value))]
             self._list(value)
             return packed
-        for name, plain in (_AS_TEXT | _FIXED | _CHANGEABLE).items() if not is_record else ():
+        for name, plain in _PLAIN.items() if not is_record else ():
             if isinstance(value, Mapping if plain is dict else plain):
                 if name in _AS_TEXT:
                     return [name, str(value)]

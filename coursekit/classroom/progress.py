@@ -36,13 +36,15 @@ def progress(folder: Path, only_lab: int | None = None) -> Iterator[Standing]:
     """Each lab in `folder` or its `labs/`, under any name. A check is run again only if its answer has changed."""
     if only_lab is not None:
         stock_master(only_lab)  # refuses a lab that does not exist
-    is_empty = True
+    is_empty, sandbox = True, None
+    with suppress(InputError):  # the notebooks are the learner's own, so they may run without one
+        sandbox = sandbox_command([])
     for path in sorted([*folder.glob("labs/[!.]*.ipynb"), *folder.glob("[!.]*.ipynb")]):
         try:
             notebook = _read(path)
             if notebook.lab is None or only_lab not in (None, notebook.lab):
                 continue
-            standing = _check(path, notebook.lab, notebook, folder / _REMEMBERED)
+            standing = _check(path, notebook.lab, notebook, folder / _REMEMBERED, sandbox)
         except InputError as error:
             standing = Standing(path, trouble=str(error))
         is_empty = False
@@ -61,11 +63,8 @@ def _read(path: Path) -> Submission:
         raise InputError(str(error.strerror)) from None
 
 
-def _check(path: Path, lab: int, notebook: Submission, remembered: Path) -> Standing:
+def _check(path: Path, lab: int, notebook: Submission, remembered: Path, sandbox: list[str] | None) -> Standing:
     assignment, seed, limits = assignment_of(lab, stock_master(lab), {}), seed_of(notebook), Limits()
-    sandbox = None
-    with suppress(InputError):  # the notebook is the learner's own, so it may run without one
-        sandbox = sandbox_command([])
     with Supervisor(lab, limits, sandbox=sandbox) as supervisor:
         run = remembering(remembered / f"{assignment.name}.json", supervisor.run, limits)
         marks = Marker(assignment, may_replay=bool(sandbox)).mark(notebook.cells, run, seeds=(seed, seed))

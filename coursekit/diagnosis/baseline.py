@@ -87,11 +87,11 @@ def save_baseline(case: Case, path: textfiles.FilePath, too_fast: list[Finding])
             old = read_baseline(path)
         except InputError as error:
             raise InputError(f"{error} The file was left alone.") from None
-        for each in (*too_fast, *check(case, old)):
-            is_worse = each.severity == "fault" and (each.rule == "below-baseline" or _other_gpus(case, old))
-            if is_worse or each in too_fast:  # which would make the healthy machine look sick from then on
-                advice = "To start afresh, delete it or name another file."
-                raise InputError(f"{textfiles.display_name(path)}: it was left alone. {each.title}. {advice}")
+        faults = [each for each in check(case, old) if each.severity == "fault"]
+        worse = [each for each in faults if each.rule == "below-baseline" or _other_gpus(case, old)]
+        if bars := too_fast + worse:  # a run that is too fast would make the healthy machine look sick from then on
+            advice = "To start afresh, delete it or name another file."
+            raise InputError(f"{textfiles.display_name(path)}: it was left alone. {bars[0].title}. {advice}")
         for name, value in old.figures.items():
             new.figures[name] = max(value, new.figures.get(name, 0))
         # A sweep that now gives its nodes must still beat the one that did not.

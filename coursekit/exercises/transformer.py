@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from coursekit import specs
+from coursekit.exercises.inputs import seeded
 
 __all__ = ["Shape", "Transformer", "next_token_loss", "tokens"]
 
@@ -90,8 +91,7 @@ class Transformer(nn.Module):
     def __init__(self, shape: Shape | None = None, *, seed: int = 0) -> None:
         super().__init__()
         self.shape = shape = shape or Shape()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             self.embedding = nn.Embedding(shape.vocab, shape.hidden)
             self.positions = nn.Embedding(shape.seq_len, shape.hidden)
             self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))

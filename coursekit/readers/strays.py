@@ -28,17 +28,8 @@ _HARMLESS = re.compile(
 )
 _ALARM_CUES = (
     *("error", "fail", "fatal", "panic", "abort", "kill", "timed out", "traceback", "unable to", "not found"),
-    *(
-        "denied",
-        "no such",
-        "exited with",
-        "cannot ",
-        "out of memory",
-        "timeout",
-        "unreachable",
-        "time limit",
-        "no devices",
-    ),
+    *("denied", "no such", "exited with", "cannot ", "out of memory"),
+    *("timeout", "unreachable", "time limit", "no devices"),
 )
 _ALARMING = re.compile(
     rb"error(?::|\]| +\S)(?<!an error .)|\bfail(?:ed|ure|\b)|fatal|panic|abort(?:ed|ing)|killed|timed out|traceback \("

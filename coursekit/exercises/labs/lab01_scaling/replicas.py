@@ -9,6 +9,7 @@ from torch import nn
 from coursekit import runtime
 from coursekit.exercises.calling import call, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
+from coursekit.exercises.inputs import seeded
 from coursekit.exercises.verdicts import Mistake
 from coursekit.exercises.watching import watch
 from coursekit.quantities import Floats
@@ -19,8 +20,7 @@ _INPUTS = 5
 
 def _model(seed: int, hidden: int) -> nn.Module:
     """A small network in double precision, so that right answers agree to many digits in any order of adding."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         model = nn.Sequential(nn.Linear(_INPUTS, hidden), nn.Tanh(), nn.Linear(hidden, 1))
     return model.double().to(runtime.device())
 

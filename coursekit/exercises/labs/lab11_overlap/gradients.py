@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from coursekit import runtime
+from coursekit.exercises.inputs import seeded
 from coursekit.exercises.verdicts import Mistake
 
 _WIDTHS = (3, 5, 7, 9, 11)  # so that no two layers are the same size
@@ -13,8 +14,7 @@ _TOLERANCE = 1e-2  # loose enough for TF32; every mistake is far larger
 
 
 def network(seed: int) -> nn.Sequential:
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         model = nn.Sequential(*(nn.Sequential(nn.Linear(*pair), nn.Tanh()) for pair in pairwise(_WIDTHS)))
     return model.to(runtime.device())
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from coursekit import runtime
 from coursekit.exercises.calling import call, quick_node, rank_runs
 from coursekit.exercises.exercise import Answer, Exercise
+from coursekit.exercises.inputs import seeded
 from coursekit.exercises.outputs import values_of
 from coursekit.exercises.transformer import Shape, Transformer
 from coursekit.exercises.verdicts import Mistake
@@ -79,8 +80,7 @@ def _groups(ranks: int) -> list[list[int]]:
 
 def _forward_and_backward(function: Answer, seed: int, rank: int, members: list[int]) -> _Pass:
     """Each group has its own input, and each rank its own block."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed + rank)
+    with seeded(seed + rank):
         block = nn.Sequential(nn.Linear(_WIDTH, 7), nn.Tanh(), nn.Linear(7, _WIDTH)).to(runtime.device())
     generator = torch.Generator().manual_seed(seed + members[0])
     x, slope = torch.randn(2, 3, _WIDTH, generator=generator).to(runtime.device())
