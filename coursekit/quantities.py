@@ -10,6 +10,8 @@ from coursekit.errors import InputError
 __all__: list[str] = []
 
 Floats: TypeAlias = NDArray[np.float64]
+Ints: TypeAlias = NDArray[np.int64]
+Mask: TypeAlias = NDArray[np.bool_]
 # A model returns a float for numbers and an array for arrays; spelling that out would need overloads everywhere.
 Numbers: TypeAlias = Any
 

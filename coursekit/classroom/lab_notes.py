@@ -8,9 +8,9 @@ from typing import Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from coursekit import toml
 from coursekit.errors import InputError
 from coursekit.materials import course_folder
-from coursekit.specs import toml
 
 _FOLDER = Path(__file__).with_name("notes")
 

@@ -40,7 +40,7 @@ def calibrate(
 
     from coursekit.collectives.nccl import calibration
     from coursekit.diagnosis.hardware import ON_GPUS
-    from coursekit.specs.cluster_saving import save_calibration
+    from coursekit.specs.cluster_file import save_calibration
 
     nodes, ranks = (
         each if each is None else whole_number(each, flag) for each, flag in ((nodes, "--nodes"), (ranks, "--ranks"))
@@ -71,8 +71,8 @@ def calibrate(
 
 def _system(cluster: str, base: str | None) -> "System":
     from coursekit import specs
+    from coursekit.errors import choose
     from coursekit.specs.lookup import looks_like_a_file
-    from coursekit.specs.names import choose
 
     if cluster == "-" or not looks_like_a_file(cluster):
         raise InputError("--cluster must be a file to save in. Start one with: --cluster lab.toml --base h100-sxm")

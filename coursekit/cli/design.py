@@ -11,6 +11,7 @@ from coursekit.cli.options import PLOT_FORMATS, option, without_thousands_commas
 from coursekit.errors import InputError
 from coursekit.saving import draft_of
 from coursekit.textfiles import printable, show
+from coursekit.units import parse_ratio
 
 if TYPE_CHECKING:
     from coursekit.design import Design, Prices
@@ -68,7 +69,7 @@ def design(
         gpus,
         system,
         switch=switch,
-        oversubscription=None if oversubscription is None else _ratio(oversubscription),
+        oversubscription=None if oversubscription is None else parse_ratio(oversubscription),
         rails=rails,
         planes=planes,
         tiers=tiers,
@@ -82,24 +83,33 @@ def design(
             or_, [*_figures(price, "price"), *_figures(watts, "watts")], read_prices(prices) if prices else Prices()
         ),
     )
-    step = None
+    step = scattered = None
     if model is not None and global_batch is not None and seq_len is not None:
         step = built.step(model, global_batch=global_batch, seq_len=seq_len)
+        if built.oversubscription > 1:
+            scattered = built.step(model, global_batch=global_batch, seq_len=seq_len, placement="scattered")
     if plot is not None:
         _save(built, plot)
     if as_json:
-        job = {"model": step.job.model.name, "tokens_per_s": step.throughput, **step.to_dict()} if step else None
+        job = None
+        if step:
+            rates = {"tokens_per_s": step.throughput, "scattered_tokens_per_s": (scattered or step).throughput}
+            job = {"model": step.job.model.name, **rates, **step.to_dict()}
         print(json.dumps(built.to_dict() | {"job": job}, indent=2))
     else:
-        show(built.to_csv().rstrip("\n") if as_csv else f"{built}{_job_text(step) if step else ''}")
+        show(built.to_csv().rstrip("\n") if as_csv else f"{built}{_job_text(step, scattered) if step else ''}")
 
 
-def _job_text(step: "Step") -> str:
+def _job_text(step: "Step", scattered: "Step | None") -> str:
     job = step.job
-    return (
-        f"\n\n{printable(job.model.name)}, {job.global_batch:,} sequences of {job.seq_len:,} tokens: "
-        f"{step.throughput:,.0f} tokens/s (model)\n{step}"
-    )
+    heading = f"{printable(job.model.name)}, {job.global_batch:,} sequences of {job.seq_len:,} tokens"
+    text = f"\n\n{heading}: {step.throughput:,.0f} tokens/s (model)"
+    if scattered:
+        text += (
+            f"\nThat is with its nodes in order, leaf by leaf. Scattered, and planned for that,\n"
+            f"it gets {scattered.throughput:,.0f} tokens/s ({scattered.throughput / step.throughput - 1:+.0%})."
+        )
+    return f"{text}\n{step}"
 
 
 def _save(built: "Design", path: str) -> None:
@@ -107,13 +117,6 @@ def _save(built: "Design", path: str) -> None:
 
     with draft_of(path) as draft:
         draw_design(built).savefig(draft)
-
-
-def _ratio(text: str) -> float:
-    down, _, up = text.partition(":")
-    if (below := _number(up or "1", "--oversubscription")) <= 0:
-        raise InputError("--oversubscription is a ratio of down to up, 1 or more, as in 2 or 4:3.")
-    return _number(down, "--oversubscription") / below
 
 
 def _figures(pairs: list[str] | None, kind: str) -> Iterator["Prices"]:

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from coursekit.cli.options import PlacementOption
 from coursekit.textfiles import show
 
 
@@ -23,6 +24,7 @@ def estimate(
     concurrent: Annotated[
         bool, typer.Option("--concurrent", help="The nodes' other GPUs are using their share of the NICs.")
     ] = False,
+    placement: PlacementOption = "packed",
     algorithm: Annotated[str | None, typer.Option(help="Force ring, tree, nvls, nvls_tree or pat.")] = None,
     protocol: Annotated[str | None, typer.Option(help="Force LL, LL128 or Simple.")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in seconds, bytes and bytes/s.")] = False,
@@ -32,11 +34,11 @@ def estimate(
     Example: coursekit estimate all_reduce 1GB --system h100-sxm --nodes 4
     """
     from coursekit import collectives, specs, units
-    from coursekit.collectives.nccl.columns import with_network
-    from coursekit.collectives.nccl.layout import spread
+    from coursekit.fabric.placement import spread
+    from coursekit.specs.hardware import changed
 
     nic_rate = None if nic_bandwidth is None else units.parse_rate(nic_bandwidth)
-    hardware = with_network(specs.system(system), fabric=fabric, nics=nics_per_node, nic_rate=nic_rate)
+    hardware = changed(specs.system(system), fabric=fabric, nics_per_node=nics_per_node, nic_bandwidth=nic_rate)
     nodes, gpus_per_node = spread(hardware, gpus, nodes, gpus_per_node)
     prediction = collectives.predict(
         collective,
@@ -45,6 +47,7 @@ def estimate(
         nodes=nodes,
         gpus_per_node=gpus_per_node,
         concurrent=concurrent,
+        placement=placement,
         algorithm=algorithm,
         protocol=protocol,
     )

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from coursekit.cli.options import option
+from coursekit.cli.options import PlacementOption, option
 
 
 def plan(
@@ -13,6 +13,7 @@ def plan(
     seq_len: Annotated[int, option("Tokens in a sequence.", metavar="TOKENS")],
     dtype: Annotated[str, option("bf16 (the default), fp16 or fp8.", metavar="TYPE")] = "bf16",
     attention: Annotated[str, option("flash (the default), early-flash or standard.", metavar="KERNEL")] = "flash",
+    placement: PlacementOption = "packed",
     fix: Annotated[
         list[str] | None, option("Search only layouts with these, as in tp=8,zero_stage=1.", metavar="SETTINGS")
     ] = None,
@@ -49,7 +50,9 @@ def plan(
     from coursekit.cli.plan_report import Questions, report
     from coursekit.training import Job
 
-    job = Job(model, system, global_batch=global_batch, seq_len=seq_len, attention=attention, dtype=dtype)
+    job = Job(
+        model, system, global_batch=global_batch, seq_len=seq_len, attention=attention, dtype=dtype, placement=placement
+    )
     questions = Questions(
         fix=fix or [],
         compare=compare or [],

@@ -1,26 +1,28 @@
-"""What `coursekit plan` prints: the ranking, and then the answer to each further question."""
+"""`coursekit plan` at work: reading its options' values, the ranking, and the answer to each further question."""
 
 import json
+import re
 import shutil
 import sys
 import textwrap
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from coursekit import training
-from coursekit.cli import plan_options
-from coursekit.cli.options import PLOT_FORMATS
-from coursekit.errors import InputError, whole_number
+from coursekit import specs, training
+from coursekit.cli.options import PLOT_FORMATS, without_thousands_commas
+from coursekit.errors import YES_OR_NO, InputError, unknown_name, whole_number
 from coursekit.saving import draft_of
+from coursekit.specs.hardware import changed
 from coursekit.textfiles import display_name, printable, show
-from coursekit.training import Job, Plan, Step
-from coursekit.training.accuracy import healthy_range, kind_of
-from coursekit.training.measured import error_sentence
-from coursekit.training.what_if import fastest, resized
-from coursekit.units import format_rate, format_time
+from coursekit.training import Job, Layout, Plan, Step
+from coursekit.training.measured import error_sentence, healthy_range, kind_of
+from coursekit.training.planner import fastest, resized
+from coursekit.units import format_rate, format_time, parse_rate, parse_size, parse_time
+
+_HARDWARE = ("system", "fabric", "nics_per_node", "nic_bandwidth", "domain_size", "oversubscription")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +45,7 @@ def report(job: Job, gpus: int, questions: Questions, *, top: int | None, as_jso
         whole_number(top, "--top")
     if questions.plot is not None and Path(questions.plot).suffix.lower() not in PLOT_FORMATS:
         raise InputError(f"{display_name(questions.plot)}: a plot's name must end in {' or '.join(PLOT_FORMATS)}.")
-    fixed = plan_options.layout_settings(",".join(questions.fix))
+    fixed = layout_settings(",".join(questions.fix))
     found = training.plan(job, gpus, **fixed)
     # Everything is worked out first, so that bad input prints its message alone.
     answers = list(_answers(found, questions, fixed))
@@ -73,13 +75,13 @@ def _answers(found: Plan, questions: Questions, fixed: dict[str, Any]) -> Iterat
             yield _placing(title, found, training.step(job, training.Layout(**run.settings)))
     for text in questions.compare:
         try:
-            yield _placing("Your layout", found, fastest(job, gpus, fixed | plan_options.layout_settings(text)))
+            yield _placing("Your layout", found, fastest(job, gpus, fixed | layout_settings(text)))
         except training.NoLayout as error:
             yield _wrapped(f"Your layout has no rank: {error}")
     for text in questions.what_if:
         yield _what_if(text, found.best, fixed)
     if questions.least_bandwidth is not None:
-        yield _least_bandwidth(found.best, plan_options.efficiency(questions.least_bandwidth), fixed)
+        yield _least_bandwidth(found.best, read_efficiency(questions.least_bandwidth), fixed)
     if questions.measured:
         yield from _measured(job, gpus, questions, fixed)
     if questions.scaling or questions.plot:
@@ -102,7 +104,7 @@ def _placing(title: str, found: Plan, step: Step) -> str:
 
 
 def _what_if(text: str, best: Step, fixed: dict[str, Any]) -> str:
-    job = replace(best.job, system=plan_options.changed_system(best.job.system, text))
+    job = replace(best.job, system=changed_system(best.job.system, text))
     try:
         replanned = fastest(job, best.layout.gpus, fixed)
     except training.NoLayout as error:
@@ -131,7 +133,7 @@ def _least_bandwidth(best: Step, efficiency: float, fixed: dict[str, Any]) -> st
 
 def _measured(job: Job, gpus: int, questions: Questions, fixed: dict[str, Any]) -> Iterator[str]:
     baseline = None
-    for count, seconds in sorted(plan_options.measured_run(text, gpus) for text in questions.measured):
+    for count, seconds in sorted(measured_run(text, gpus) for text in questions.measured):
         # Between runs of different sizes, it is the data-parallel degree that changes.
         settings = {name: value for name, value in fixed.items() if name != "dp" or count == gpus}
         step = fastest(resized(job, gpus, count) if questions.weak else job, count, settings)
@@ -171,3 +173,66 @@ def _save(curve: training.Scaling, path: str) -> None:
 
 def _wrapped(text: str) -> str:
     return textwrap.fill(printable(text), max(shutil.get_terminal_size((120, 24)).columns, 60), break_on_hyphens=False)
+
+
+def layout_settings(text: str) -> dict[str, Any]:
+    """From `tp=8,recompute=full` to a `Layout`'s keywords."""
+    defaults, settings = asdict(Layout()), dict[str, Any]()
+    for name, value in _pairs(text, "setting", tuple(defaults), "tp=8,pp=4").items():
+        if isinstance(defaults[name], bool):
+            if value.lower() not in YES_OR_NO:
+                raise InputError(f"{name} must be yes or no, not {value[:40]!r}.")
+            settings[name] = YES_OR_NO[value.lower()]
+        elif name == "bucket_size":
+            settings[name] = parse_size(value)
+        else:
+            settings[name] = _as(type(defaults[name]), name, value)
+    return settings
+
+
+def changed_system(system: specs.System, text: str) -> specs.System:
+    """The system with the changes in, say, `fabric=roce,nic_bandwidth=200Gb/s`."""
+    changes = _pairs(text, "change", _HARDWARE, "domain_size=72")
+    given: dict[str, Any] = {name: value for name, value in changes.items() if name != "system"}
+    given |= {name: _as(int, name, given[name]) for name in ("nics_per_node", "domain_size") if name in given}
+    if "nic_bandwidth" in given:
+        given["nic_bandwidth"] = parse_rate(given["nic_bandwidth"])
+    return changed(specs.system(changes.get("system", system)), **given)
+
+
+def measured_run(text: str, gpus: int) -> tuple[int, float]:
+    """From `64=14.7s` to GPUs and seconds. A bare number is seconds."""
+    count, _, time = text.rpartition("=")
+    seconds = parse_time(f"{time} s" if re.fullmatch(r"[\d.,]+", time.strip()) else time)
+    return _as(int, "the number of GPUs", count) if count else gpus, seconds
+
+
+def read_efficiency(text: str) -> float:
+    """From `80%` or `0.8`."""
+    number = _as(float, "the efficiency", text.strip().removesuffix("%"))
+    share = number / 100 if "%" in text or number > 1 else number
+    if not 0 < share <= 1:
+        raise InputError(f"the efficiency must be above 0 and at most 100%, not {text[:40]!r}.")
+    return float(share)
+
+
+def _pairs(text: str, kind: str, known: tuple[str, ...], example: str) -> dict[str, str]:
+    pairs = {}
+    # A comma separates pairs only where a name follows, so that 1,024 stays one value.
+    for pair in filter(str.strip, re.split(r"[,;\s]\s*(?=[A-Za-z][\w-]*\s*=)", text.strip(" ,"))):
+        name, equals, value = (part.strip() for part in pair.partition("="))
+        if not (equals and value):
+            raise InputError(f"write each {kind} as name=value, as in {example}, not {pair[:40]!r}.")
+        if (name := name.lower().replace("-", "_")) not in known:
+            raise unknown_name(kind, name[:40], known)
+        if name in pairs:
+            raise InputError(f"{name} is given twice.")
+        pairs[name] = value.rstrip(",")
+    return pairs
+
+
+def _as(kind: type, name: str, value: str) -> Any:
+    try:
+        return kind(without_thousands_commas(value))
+    except ValueError:
+        raise InputError(f"{name} must be a {'whole ' * (kind is int)}number, not {value[:40]!r}.") from None

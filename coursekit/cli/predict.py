@@ -34,7 +34,7 @@ def predict(
 def holds_training_runs(table: "Table") -> bool:
     if any(row.text("collective", "") for row in table.rows):
         return False
-    from coursekit.training.cases import VOCABULARY
+    from coursekit.training.runs import VOCABULARY
 
     return any(VOCABULARY.meaning(each) in ("tp", "seq_len") for each in table.columns)
 
@@ -44,11 +44,8 @@ def _unused(headings: list[str]) -> list[str]:
 
 
 def _collectives(table: "Table") -> tuple[str, str]:
-    from coursekit.collectives.nccl.cases import VOCABULARY, predict_cases
-    from coursekit.collectives.nccl.fitted import current_fit
-    from coursekit.collectives.nccl.measurements import read_measurements
-    from coursekit.collectives.nccl.reports import accuracy_report
-    from coursekit.collectives.nccl.scoring import accuracy
+    from coursekit.collectives.nccl.cases import VOCABULARY, accuracy, accuracy_report, predict_cases, read_measurements
+    from coursekit.collectives.nccl.constants import current_fit
 
     data = read_measurements(table)
     times = predict_cases(data.cases)
@@ -63,10 +60,9 @@ def _collectives(table: "Table") -> tuple[str, str]:
 def _training_runs(table: "Table") -> tuple[str, str]:
     import numpy as np
 
-    from coursekit.collectives.nccl.measurements import measured_column, site_column
-    from coursekit.collectives.nccl.scoring import error_summary
-    from coursekit.training.cases import VOCABULARY, Cases
-    from coursekit.training.constants import fitted
+    from coursekit.collectives.columns import error_summary, measured_column, site_column
+    from coursekit.training.costs import fitted
+    from coursekit.training.runs import VOCABULARY, Cases
 
     cases = Cases(table)
     times, doubts, measured = cases.times(fitted()), cases.doubts(), measured_column(table, "step_s")

@@ -30,24 +30,24 @@ def refit(
 
     A table of training runs, with a tp column and step_s, refits the step-time model instead.
     """
-    from coursekit.collectives.nccl import fitted, reports, validation
-    from coursekit.collectives.nccl.measurements import read_measurements
+    from coursekit.collectives.nccl import cases, constants, fitting
+    from coursekit.collectives.nccl.cases import read_measurements
     from coursekit.spreadsheets import read_table
 
     _check_output(out, "--out", (".json",))
     _check_output(plot, "--plot", PLOT_FORMATS)
     if table is None:
-        fit = fitted.current_fit()
+        fit = constants.current_fit()
     else:
         rows = read_table(table)
         if holds_training_runs(rows):
             _refit_training(rows, install, other_outputs=bool(out or plot))
             return
-        fit = validation.refit(read_measurements(rows), lambda message: print(message, file=sys.stderr))
+        fit = fitting.refit(read_measurements(rows), lambda message: print(message, file=sys.stderr))
     show(f"Fitted to {fit.rows:,} measurements from {fit.sites} sites.\n")
-    show(f"{reports.constants_report(fit.values)}\n\n{reports.accuracy_report(fit.accuracy)}")
+    show(f"{cases.constants_report(fit.values)}\n\n{cases.accuracy_report(fit.accuracy)}")
 
-    for path in filter(None, [out, fitted.PACKAGED if install else None]):
+    for path in filter(None, [out, constants.PACKAGED if install else None]):
         _write(path, lambda path: path.write_text(fit.to_json(), encoding="utf-8"))
     if plot:
         from coursekit.figures.accuracy import plot_accuracy
@@ -58,11 +58,11 @@ def refit(
 
 
 def _refit_training(runs: "Table", install: bool, *, other_outputs: bool) -> None:
-    from coursekit.training import fitting
+    from coursekit.training.runs import refit
 
     if other_outputs:
         raise InputError(f"{runs.file} holds training runs, and --out and --plot are for collectives. Use --install.")
-    fit = fitting.refit(runs)
+    fit = refit(runs)
     show(str(fit))
     if install:
         print(f"Wrote {display_name(fit.write())}", file=sys.stderr)

@@ -18,14 +18,14 @@ def specs(
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON, in bytes, seconds and bytes/s one way.")] = False,
 ) -> None:
     """Show hardware figures with their sources, or check a cluster file."""
-    from coursekit.specs import overview
+    from coursekit.specs import lookup
 
     width = max(shutil.get_terminal_size().columns, 60)
     if name is None:
-        index = overview.index()
+        index = lookup.index()
         text = json.dumps(index, indent=2) if as_json else _listing(index, width)
     else:
-        table, stored = overview.look_up(name)
+        table, stored = lookup.look_up(name)
         text = json.dumps(stored, indent=2) if as_json else table.to_text(width=width)
     show(text)
 

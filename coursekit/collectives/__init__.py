@@ -1,6 +1,7 @@
 """Collective algorithms, what they cost, and how to read that from a measurement (chapters 1 to 3, and 9)."""
 
 from coursekit.collectives.costs import (
+    COLLECTIVES,
     algbw,
     bus_factor,
     busbw,
@@ -8,20 +9,16 @@ from coursekit.collectives.costs import (
     crossover_size,
     latency_steps,
     message_time,
+    ring_bandwidth,
 )
 from coursekit.collectives.fit import Fit, fit_sweep
-from coursekit.collectives.nccl.fitted import current_fit
-from coursekit.collectives.nccl.model import predict_times
-from coursekit.collectives.nccl.prediction import Prediction, predict
-from coursekit.collectives.patterns import COLLECTIVES
-from coursekit.collectives.rings import ring_bandwidth
-from coursekit.collectives.schedules.catalogue import ALGORITHMS, schedule
-from coursekit.collectives.schedules.costing import ScheduleCost
-from coursekit.collectives.schedules.schedule import Schedule
-from coursekit.collectives.schedules.stages import Transfer
-from coursekit.collectives.schedules.verifying import ScheduleError
-from coursekit.collectives.sweep import Sweep
-from coursekit.collectives.sweep_format import sweeps_from_json, sweeps_to_json
+from coursekit.collectives.nccl.constants import current_fit
+from coursekit.collectives.nccl.model import Prediction, predict, predict_times
+from coursekit.collectives.schedules.cost import ScheduleCost
+from coursekit.collectives.schedules.rounds import Transfer
+from coursekit.collectives.schedules.schedule import ALGORITHMS, Schedule, schedule
+from coursekit.collectives.schedules.verifier import ScheduleError
+from coursekit.collectives.sweep import Sweep, sweeps_from_json, sweeps_to_json
 
 __all__ = [
     "ALGORITHMS",

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 
 from coursekit.design import amounts
-from coursekit.errors import InputError
-from coursekit.specs.names import choose
+from coursekit.errors import InputError, choose
 from coursekit.spreadsheets import Row, Table, column_name, parse_table
 from coursekit.textfiles import FilePath, display_name, printable, read_text
 from coursekit.units import GB

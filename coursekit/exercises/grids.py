@@ -9,7 +9,7 @@ import torch.distributed as dist
 from coursekit import fabric, runtime
 from coursekit.exercises.calling import quick_node, rank_runs
 from coursekit.exercises.exercise import Answer
-from coursekit.fabric.checks import Ints
+from coursekit.quantities import Ints
 
 # Unequal, so that rows and columns cannot be confused.
 ROWS, COLUMNS = 2, 3

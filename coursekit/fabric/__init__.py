@@ -1,17 +1,14 @@
 """Topologies with real switches, links and routes, and a max-min fair simulator of flows (chapters 4 to 8)."""
 
 from coursekit.fabric import congestion
-from coursekit.fabric.clos import fat_tree
-from coursekit.fabric.clusters import domains
-from coursekit.fabric.cuts import Bisection
+from coursekit.fabric.clusters import domains, from_system
 from coursekit.fabric.dragonflies import dragonfly, dragonfly_plus
-from coursekit.fabric.jobs import simulate_jobs, traffic
+from coursekit.fabric.fat_trees import fat_tree
+from coursekit.fabric.jobs import place, simulate_jobs, traffic
 from coursekit.fabric.nodes import mesh_node, pcie_node, switched_node
 from coursekit.fabric.optical import compose_slice, usable_share
-from coursekit.fabric.placement import place
 from coursekit.fabric.simulation import Simulation, simulate
-from coursekit.fabric.systems import from_system
-from coursekit.fabric.topology import Topology
+from coursekit.fabric.topology import Bisection, Topology
 from coursekit.fabric.tori import ring, torus, tpu_slice
 
 __all__ = [

@@ -4,13 +4,12 @@ import math
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from coursekit.errors import InputError, whole_number
+from coursekit.quantities import Ints
 from coursekit.units import parse_rate, parse_time
 
-Ints: TypeAlias = NDArray[np.int64]
-Mask: TypeAlias = NDArray[np.bool_]
 Quantity: TypeAlias = float | str
 
 MAX_ENDPOINTS = 262_144

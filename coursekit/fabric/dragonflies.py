@@ -3,10 +3,11 @@
 import numpy as np
 
 from coursekit.errors import InputError
-from coursekit.fabric.checks import Ints, Quantity, delay, rate, whole
-from coursekit.fabric.paths import NO_LINK, Router, back, steps
+from coursekit.fabric.checks import Quantity, delay, rate, whole
+from coursekit.fabric.routers import NO_LINK, Router, back, steps
 from coursekit.fabric.topology import Topology
 from coursekit.fabric.wiring import Wiring
+from coursekit.quantities import Ints
 
 
 def dragonfly(

@@ -9,10 +9,9 @@ from numpy.typing import ArrayLike
 
 from coursekit import specs
 from coursekit.errors import InputError, whole_number
-from coursekit.fabric.checks import Ints
 from coursekit.fabric.topology import Topology
 from coursekit.fabric.tori import tpu_slice
-from coursekit.quantities import Numbers, fraction, result
+from coursekit.quantities import Ints, Numbers, fraction, result
 
 SIDE = 4  # chips along a cube's edge
 HOSTS_PER_CUBE = 16

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from coursekit.errors import InputError
-from coursekit.fabric.checks import MAX_CROSSINGS, MAX_FLOWS, Ints, Mask
-from coursekit.fabric.detours import Detours
-from coursekit.fabric.paths import NO_LINK, back, counting_up
+from coursekit.fabric.checks import MAX_CROSSINGS, MAX_FLOWS
+from coursekit.fabric.routers import NO_LINK, Detours, back, counting_up
 from coursekit.fabric.topology import Topology
 from coursekit.fabric.tori import Grid
-from coursekit.quantities import Floats
+from coursekit.quantities import Floats, Ints, Mask
 
 ROUTINGS = ("fixed", "hashed", "sprayed", "valiant")
 _WAYPOINTS = 64  # that a flow is shared among under Valiant routing

@@ -1,25 +1,34 @@
-"""A topology: endpoints, switches, directed links and a routing function."""
+"""A topology: endpoints, switches, directed links and a routing function; and its cuts (chapters 4 and 6)."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from itertools import combinations
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from coursekit.errors import InputError
-from coursekit.fabric import cuts, naming
-from coursekit.fabric.checks import Ints, Mask, indices, number
-from coursekit.fabric.cuts import Bisection
-from coursekit.fabric.detours import Detours, unreachable_pair
-from coursekit.fabric.paths import NO_LINK, Router
-from coursekit.quantities import Floats
+from coursekit.errors import InputError, unknown_name
+from coursekit.fabric.checks import indices, number
+from coursekit.fabric.routers import NO_LINK, Detours, Router, unreachable_pair
+from coursekit.quantities import Floats, Ints, Mask
 from coursekit.units import format_rate
 
 Links: TypeAlias = ArrayLike | Iterable[str]
 
 _MOST_CACHED_ROUTES = 65_536
 _MOST_PAIRS = 2**20
+_MOST_TO_ENUMERATE = 12
+_ARROW = re.compile("→|->")
+
+
+class Bisection(float):
+    """A rate in bytes per second, one way. Unless `exact`, it is the narrowest cut found: an upper bound."""
+
+    exact: bool
+    half: tuple[int, ...]  # the endpoints on the sending side
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
@@ -79,7 +88,7 @@ class Topology:
 
     def vertex_name(self, vertex: int) -> str:
         """As in `gpu3` or `leaf0`."""
-        prefix, place = naming.locate(self.parts, int(indices(vertex, self.vertices, "vertex")))
+        prefix, place = _locate(self.parts, int(indices(vertex, self.vertices, "vertex")))
         return f"{prefix}{place}"
 
     def link_name(self, link: int) -> str:
@@ -88,7 +97,7 @@ class Topology:
 
     def link_kind(self, link: int) -> str:
         """As in `scale_up`, `nic` or `spine`."""
-        return naming.locate(self._kinds, int(indices(link, self.links, "link")))[0]
+        return _locate(self._kinds, int(indices(link, self.links, "link")))[0]
 
     def find_links(
         self, source: str | None = None, target: str | None = None, *, kind: str | None = None, both_ways: bool = True
@@ -98,7 +107,7 @@ class Topology:
         A name may be exact (`leaf0`), stand for all of its sort (`leaf`), or hold wildcards (`plane1-*`).
         A whole link name, as in `gpu0 → nvswitch0`, means that direction alone.
         """
-        return naming.find_links(self, source, target, kind, both_ways)
+        return _find_links(self, source, target, kind, both_ways)
 
     def route(self, src: int, dst: int) -> Ints:
         """The links that the fixed routing takes from one endpoint to another, in order."""
@@ -135,16 +144,16 @@ class Topology:
         inside[indices(endpoints, self.endpoints, "endpoint")] = True
         if inside.all() or not inside.any():
             raise InputError("a cut needs at least one endpoint on each side.")
-        return cuts.cut(self, inside)
+        return _cut(self, inside)
 
     def bisection(self) -> Bisection:
         """The narrowest cut between two halves, in bytes per second one way. Its `exact` says if that is proved."""
-        return cuts.bisection(self)
+        return _bisection(self)
 
     def with_slow_links(self, links: Links, factor: float) -> "Topology":
         """A copy in which these links, given by number or name, are `factor` times slower. Routes do not change."""
         factors = np.ones(self.links)
-        factors[naming.chosen_links(self, links)] = factor = number(factor, "factor", least=1)
+        factors[_chosen_links(self, links)] = factor = number(factor, "factor", least=1)
         return replace(
             self,
             bandwidth=self.bandwidth / factors,
@@ -155,7 +164,7 @@ class Topology:
     def without_links(self, links: Links) -> "Topology":
         """A copy whose routes go round these links, given by number or name. Every link keeps its number."""
         removed = self.removed.copy()
-        removed[naming.chosen_links(self, links)] = True
+        removed[_chosen_links(self, links)] = True
         if not removed.any():
             return self
         intact = self._router.intact if isinstance(self._router, Detours) else self._router
@@ -175,3 +184,109 @@ class Topology:
             latency=self.latency * factor,
             _bisection_floor=self._bisection_floor / factor,
         )
+
+
+def _cut(topology: Topology, inside: Mask) -> float:
+    """The endpoints' sides are given. Each switch joins whichever side makes the cut narrowest."""
+    ends, bandwidth = topology.link_ends[~topology.removed], topology.bandwidth[~topology.removed]
+    # All the senders become vertex 0, and all the receivers vertex 1.
+    merged = np.concatenate([np.where(inside, 0, 1), 2 + np.arange(topology.vertices - topology.endpoints)])
+    near, far = merged[ends].T
+    sending = np.arange(merged.max() + 1) == 0
+    if len(sending) > 2:
+        from scipy.sparse import csgraph, csr_matrix
+
+        useful = (near != far) & (near != 1) & (far != 0)
+        graph = csr_matrix((bandwidth[useful], (near[useful], far[useful])), shape=(len(sending),) * 2)
+        # SciPy takes 32-bit whole numbers. They only locate the cut; its rate is added up from the true figures.
+        graph = (graph * (2**29 / graph.data.max())).rint().astype(np.int32)
+        spare = graph - csgraph.maximum_flow(graph, 0, 1).flow
+        sending[csgraph.breadth_first_order(spare > 0, 0, return_predecessors=False)] = True
+    return float(bandwidth[sending[near] & ~sending[far]].sum())
+
+
+def _bisection(topology: Topology) -> Bisection:
+    if topology.endpoints < 2:
+        raise InputError("a bisection needs at least two endpoints.")
+    lopsided = any((values[::2] != values[1::2]).any() for values in (topology.bandwidth, topology.removed))
+    best = Bisection("inf")
+    for half in _halves(topology):
+        for side in (half, ~half) if lopsided else (half,):
+            if (rate := _cut(topology, side)) < best:
+                best = Bisection(rate)
+                best.half = tuple(np.flatnonzero(side).tolist())
+        if best <= topology._bisection_floor * (1 + 1e-9):
+            best.exact = True
+            return best
+    best.exact = topology.endpoints <= _MOST_TO_ENUMERATE
+    return best
+
+
+def _halves(topology: Topology) -> Iterator[Mask]:
+    """The split across each axis, and then, in a small topology, every split."""
+    count = topology.endpoints
+    everyone = np.arange(count)
+    for axis in range(len(topology.shape)):
+        yield np.isin(everyone, np.moveaxis(everyone.reshape(topology.shape), axis, 0).ravel()[: count // 2])
+    if count <= _MOST_TO_ENUMERATE:
+        for half in combinations(range(count), count // 2):
+            if count % 2 or 0 in half:
+                yield np.isin(everyone, half)
+
+
+def _locate(runs: tuple[tuple[str, int], ...], index: int) -> tuple[str, int]:
+    """The label of the run that holds `index`, and its place in that run."""
+    for label, count in runs:
+        if index < count:
+            return label, index
+        index -= count
+    raise IndexError(index)
+
+
+def _find_links(topology: Topology, source: str | None, target: str | None, kind: str | None, both_ways: bool) -> Ints:
+    if isinstance(source, str) and target is None and _ARROW.search(source):
+        (source, target), both_ways = _ARROW.split(source, maxsplit=1), False
+    near, far = topology.link_ends.T
+    sources, targets = _vertices(topology, source), _vertices(topology, target)
+    found = sources[near] & targets[far]
+    if both_ways:
+        found |= sources[far] & targets[near]
+    if kind is not None:
+        kinds, counts = zip(*topology._kinds, strict=True)
+        known = [name for name, count in topology._kinds if count]
+        if kind not in known:
+            raise unknown_name("kind of link", str(kind), dict.fromkeys(known))
+        found &= np.repeat([name == kind for name in kinds], counts)
+    if not found.any():
+        ends = " and ".join(str(name).strip() for name in (source, target) if name is not None)
+        raise InputError(f"no {f'{kind} ' if kind else ''}link joins {ends}. route(src, dst) gives a path's links.")
+    return np.flatnonzero(found)
+
+
+def _chosen_links(topology: Topology, links: Any) -> Ints:
+    """Links given as numbers, or as anything that `find_links` takes first."""
+    if isinstance(links, str):
+        return topology.find_links(links)
+    if isinstance(links, list | tuple | set) and links and all(isinstance(link, str) for link in links):
+        return np.concatenate([topology.find_links(link) for link in links])
+    return indices(links, topology.links, "link")
+
+
+def _vertices(topology: Topology, name: str | None) -> Mask:
+    if name is None:
+        return np.ones(topology.vertices, dtype=bool)
+    wanted = str(name).strip().lower()
+    matches = []
+    for prefix, count in topology.parts:
+        if set(wanted) & set("*?["):
+            match = np.array([fnmatchcase(f"{prefix}{place}", wanted) for place in range(count)], dtype=bool)
+        elif numbered := re.fullmatch(re.escape(prefix) + "([0-9]{1,9})", wanted):
+            match = np.arange(count) == int(numbered[1])
+        else:
+            match = np.full(count, wanted in (prefix, prefix.rpartition("-")[2]))
+        matches.append(match)
+    found = np.concatenate(matches)
+    if not found.any():
+        known = [f"{prefix}0" + f" to {prefix}{count - 1}" * (count > 1) for prefix, count in topology.parts if count]
+        raise InputError(f"nothing is called {name!r}. This topology has {', '.join(known)}.")
+    return found

@@ -9,10 +9,11 @@ import numpy as np
 
 from coursekit import specs
 from coursekit.errors import InputError
-from coursekit.fabric.checks import Ints, Mask, Quantity, delay, rate, whole
-from coursekit.fabric.paths import NO_LINK, Router, back
+from coursekit.fabric.checks import Quantity, delay, rate, whole
+from coursekit.fabric.routers import NO_LINK, Router, back
 from coursekit.fabric.topology import Topology
 from coursekit.fabric.wiring import Wiring
+from coursekit.quantities import Ints, Mask
 
 MAX_AXIS = 16_384
 

@@ -4,9 +4,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from coursekit.errors import InputError
-from coursekit.fabric.checks import MAX_ENDPOINTS, MAX_LINKS, Ints
-from coursekit.fabric.paths import NO_LINK, Router, back
+from coursekit.fabric.checks import MAX_ENDPOINTS, MAX_LINKS
+from coursekit.fabric.routers import NO_LINK, Router, back
 from coursekit.fabric.topology import Topology
+from coursekit.quantities import Ints
 
 
 class Wiring:

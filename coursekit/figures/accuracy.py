@@ -3,7 +3,7 @@
 import numpy as np
 from matplotlib.figure import Figure
 
-from coursekit.collectives.nccl.fitted import BANDS, FittedModel, current_fit
+from coursekit.collectives.nccl.constants import BANDS, FittedModel, current_fit
 from coursekit.figures.axes import time_axis
 from coursekit.figures.style import COLOURS, GREY, new_figure, styled
 

@@ -8,7 +8,7 @@ from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
 from coursekit.design import Design
-from coursekit.design.report import format_span, shape
+from coursekit.design.cluster import format_span, shape
 from coursekit.figures.style import COLOURS, GREY, figure_of, new_figure, styled
 from coursekit.units import format_rate
 

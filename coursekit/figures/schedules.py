@@ -7,7 +7,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Circle, FancyArrowPatch
 
 from coursekit.collectives import Schedule, Transfer
-from coursekit.collectives.schedules.verifying import Holdings, contributors, holdings_by_round
+from coursekit.collectives.schedules.verifier import Holdings, contributors, holdings_by_round
 from coursekit.errors import InputError, whole_number
 from coursekit.figures.diagrams import ink
 from coursekit.figures.style import COLOURS, new_figure, styled

@@ -1,7 +1,6 @@
 """Mixtures of experts and token-by-token decoding: traffic that is ragged, or tiny (chapter 10)."""
 
 from coursekit.inference.decoding import DecodeStep, decode_step
-from coursekit.inference.exchange import Exchange, expert_exchange
-from coursekit.inference.routing import Routing, route_tokens
+from coursekit.inference.experts import Exchange, Routing, expert_exchange, route_tokens
 
 __all__ = ["DecodeStep", "Exchange", "Routing", "decode_step", "expert_exchange", "route_tokens"]

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from coursekit import collectives, specs
 from coursekit.errors import InputError, whole_number
-from coursekit.inference.exchange import expert_exchange, packed
-from coursekit.inference.routing import route_tokens
+from coursekit.fabric.placement import spread
+from coursekit.inference.experts import expert_exchange, route_tokens
 from coursekit.provenance import Origin
 from coursekit.quantities import positive
 from coursekit.specs.lookup import ModelLike, SystemLike
@@ -76,7 +76,8 @@ def decode_step(
     stored, read, multiplied = _weights(model, tp, ep, batch, imbalance)
     gpu, cache = system.accelerator, batch * context * _cache_per_token(model, tp)
     activations = _ACTIVATION_BYTES * batch * model.hidden
-    all_reduce = collectives.predict_times("all_reduce", activations, system, **packed(system, tp))
+    nodes, per_node = spread(system, tp, None, None)
+    all_reduce = collectives.predict_times("all_reduce", activations, system, nodes=nodes, gpus_per_node=per_node)
     return DecodeStep(
         weights=max(weight_bytes * read / gpu.memory_bandwidth, 2 * multiplied / gpu.flops),
         cache=cache / gpu.memory_bandwidth,

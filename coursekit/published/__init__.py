@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from coursekit import toml
 from coursekit.collectives import Sweep
 from coursekit.errors import unknown_name
 from coursekit.provenance import Origin
 from coursekit.quantities import Floats
-from coursekit.specs import toml
 
 __all__ = ["ScalingRun", "scaling_run", "sweep"]
 

@@ -43,7 +43,7 @@ def sweep(
     """
     # Imported here because the ranks import this package too, and have no use for it.
     from coursekit.collectives import Sweep
-    from coursekit.collectives.patterns import canonical_name
+    from coursekit.collectives.costs import canonical_name
 
     name, data_type = canonical_name(collective), data_type_name(dtype)
     measure, usual_rounds = (measure_steadily, _STEADY_ROUNDS) if emulate is None else (measure_paced, _PACED_ROUNDS)

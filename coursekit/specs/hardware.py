@@ -1,16 +1,21 @@
 """An accelerator, and a system of nodes built from it, as the plain numbers that models take."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field, fields
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, fields, replace
 from operator import attrgetter
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from coursekit import toml
+from coursekit.errors import InputError, choose, folded, whole_number
+from coursekit.specs.catalogue import Table, fact_sheet, table
 from coursekit.specs.figure import ONE_WAY, Figure, Status
-from coursekit.specs.spec_table import Table, fact_sheet
+from coursekit.units import parse_ratio
 
 ScaleUpKind = Literal["switch", "mesh", "pcie"]
 FABRICS = ("none", "infiniband", "roce", "efa", "slingshot", "tcpx", "tcp", "rdma")
 NETWORK_SHAPES = ("rails", "fat_tree")
+_OTHER_NAMES = {"ib": "infiniband", "rocev2": "roce", "nvswitch": "switch", "clos": "fat_tree", "leafspine": "fat_tree"}
+_OTHER_NAMES |= dict.fromkeys(("rail", "railoptimised", "railoptimized"), "rails")
 
 # A system's figures, in the order shown: label, unit and direction.
 FIGURES = {
@@ -43,6 +48,24 @@ FIGURES = {
 
 
 @dataclass(frozen=True, kw_only=True)
+class Family:
+    """What the models need to know of a GPU's architecture. gpu_families.toml explains each field."""
+
+    has_fp8: bool
+    switch: str
+    switch_reduces: bool
+    collectives: str
+    matmul: str
+    best_matmul: float
+    fitted: bool
+
+
+def gpu_family(architecture: str) -> Family:
+    known = toml.packaged("specs/gpu_families.toml")
+    return Family(**known["unknown"] | known.get(architecture, {}))
+
+
+@dataclass(frozen=True, kw_only=True)
 class Accelerator:
     """One GPU."""
 
@@ -52,6 +75,22 @@ class Accelerator:
     memory_bandwidth: float  # bytes per second
     has_bf16: bool = True
     architecture: str = ""  # such as "hopper"; empty where it is not known
+
+    @property
+    def family(self) -> Family:
+        """What follows from its architecture."""
+        return gpu_family(self.architecture)
+
+
+class FilledNetwork(NamedTuple):
+    """A network with the usual figures in place of those not stated. None is left for the tree's size to decide."""
+
+    shape: str = "rails"
+    radix: int = 64
+    tiers: int | None = None
+    oversubscription: float = 1
+    planes: int = 1
+    nics_per_leaf: int | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -64,6 +103,11 @@ class Network:
     oversubscription: float | None = None  # a leaf's bandwidth down over its bandwidth up
     planes: int | None = None
     nics_per_leaf: int | None = None
+
+    def filled(self, **chosen: Any) -> FilledNetwork:
+        """Each figure as `chosen`, or else as stated, or else the usual one."""
+        given = [*vars(self).items(), *chosen.items()]
+        return FilledNetwork(**{name: value for name, value in given if value is not None})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +148,25 @@ class System:
         """Whether anything joins one scale-up domain to another."""
         return self.fabric != "none" and self.nics_per_node > 0 and self.nic_bandwidth > 0
 
+    def check_network(self) -> None:
+        """Refuse a job that must leave its scale-up domain, if there is no way out."""
+        if not self.has_network:
+            raise InputError(f"{self.name} has no network, so a job on it can use at most {self.domain_size} GPUs.")
+
+    def check_nodes(self, nodes: int) -> None:
+        """Refuse a job on more nodes than a cluster file says that there are."""
+        if nodes > (self.nodes or nodes):
+            raise InputError(
+                f"{self.name} has {self.nodes:,} node{'s' * (self.nodes != 1)} of {self.gpus_per_node} GPUs, and this "
+                f"job needs {nodes:,}. To model a larger cluster, raise or remove `nodes` in its file."
+            )
+
+    def check_gpus(self, gpus: int) -> None:
+        """Both checks, for a job that fills its nodes."""
+        self.check_nodes(-(-gpus // self.gpus_per_node))
+        if gpus > self.domain_size:
+            self.check_network()
+
     def figure(self, key: str) -> Figure:
         """A figure with its source and status. `key` is an attribute: `nic_bandwidth`, or `accelerator.flops`."""
         return self.table()[key, "value"]
@@ -128,6 +191,39 @@ class System:
 
     def _repr_html_(self) -> str:
         return self.table()._repr_html_()
+
+
+def changed(
+    system: System,
+    *,
+    fabric: str | None = None,
+    nics_per_node: int | None = None,
+    nic_bandwidth: float | None = None,
+    domain_size: int | None = None,
+    oversubscription: str | None = None,
+) -> System:
+    """The system with whichever of these a user has given in place of its own."""
+    if fabric is not None:
+        system = replace(system, fabric=one_of("fabric", fabric, FABRICS))
+    if nics_per_node is not None:
+        system = replace(system, nics_per_node=whole_number(nics_per_node, "nics_per_node", least=0, most=999))
+    if nic_bandwidth is not None:
+        system = replace(system, nic_bandwidth=nic_bandwidth)
+    if oversubscription is not None:
+        system = replace(system, network=replace(system.network, oversubscription=parse_ratio(oversubscription)))
+    if domain_size is not None:
+        node = system.gpus_per_node
+        if whole_number(domain_size, "domain_size", most=2**20) % node and node % domain_size:
+            raise InputError(f"domain_size must divide a node's {node} GPUs, or be a multiple of them.")
+        # Only switches join GPUs in different nodes.
+        kind = "switch" if domain_size > node and system.scale_up_kind == "mesh" else system.scale_up_kind
+        system = replace(system, domain_size=domain_size, scale_up_kind=kind)
+    return system
+
+
+def one_of(kind: str, name: str, known: Collection[str]) -> str:
+    """As `choose`, but with the other names that hardware goes by, such as IB."""
+    return choose(kind, _OTHER_NAMES.get(folded(name), name), known)
 
 
 def user_figure(key: str, value: float | str, *, source: str) -> Figure:
@@ -177,3 +273,19 @@ def system_from(system_id: str, name: str, figures: Mapping[str, Figure]) -> Sys
         ),
         _figures=dict(figures),
     )
+
+
+def accelerator_figures(accelerator_id: str) -> dict[str, Figure]:
+    parts = table("accelerators")
+    figures = {
+        f"accelerator.{column}": parts[accelerator_id, column]
+        for column in ("architecture", "flops", "has_bf16", "memory", "memory_bandwidth")
+    }
+    name = replace(figures["accelerator.architecture"], text=parts.label(accelerator_id), note="")
+    return figures | {"accelerator.name": name}
+
+
+def system_figures(system_id: str) -> dict[str, Figure]:
+    systems = table("systems")
+    own = {column: systems[system_id, column] for column in systems.columns if column in FIGURES}
+    return accelerator_figures(systems[system_id, "accelerator"].text) | own

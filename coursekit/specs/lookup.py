@@ -1,21 +1,29 @@
-"""From a name to the thing that models take."""
+"""From a name to the thing that models take, or that `coursekit specs` shows."""
 
 import os
-from dataclasses import fields
+from dataclasses import asdict, fields, replace
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from coursekit.errors import InputError
-from coursekit.specs.catalogue import table
-from coursekit.specs.hardware import Accelerator, System, accelerator_from, system_from
+from coursekit.errors import InputError, choose, find
+from coursekit.specs.catalogue import Table, fact_sheet, table, tables
+from coursekit.specs.display import NOT_APPLICABLE
+from coursekit.specs.figure import Figure
+from coursekit.specs.hardware import (
+    Accelerator,
+    System,
+    accelerator_figures,
+    accelerator_from,
+    system_figures,
+    system_from,
+)
 from coursekit.specs.llms import LLM
 from coursekit.specs.model_config import looks_like_a_config, read_config
-from coursekit.specs.names import choose, find
-from coursekit.specs.published import accelerator_figures, system_figures
 
 SystemLike: TypeAlias = System | str | os.PathLike[str]
 ModelLike: TypeAlias = LLM | str | os.PathLike[str]
+_LISTED = ("systems", "accelerators", "llms")
 
 
 def system(name: SystemLike) -> System:
@@ -64,3 +72,47 @@ def looks_like_a_file(name: str) -> bool:
 @cache
 def _published_system(system_id: str) -> System:
     return system_from(system_id, table("systems").label(system_id), system_figures(system_id))
+
+
+def index() -> dict[str, dict[str, str]]:
+    """The id and title of everything that `look_up` knows, by kind."""
+    rows = {kind: {row: table(kind).label(row) for row in table(kind).rows} for kind in _LISTED}
+    return {"tables": {name: table(name).title for name in tables()}, **rows}
+
+
+def look_up(name: str) -> tuple[Table, dict[str, Any]]:
+    """A table, system, accelerator, LLM or cluster file: to display, and as JSON holds it."""
+    # Reversed, so that an id which is both a system and an accelerator (mi300x) means the system.
+    kinds = {key: kind for kind, entries in reversed(index().items()) for key in entries}
+    is_file = find(name, kinds) is None and looks_like_a_file(name)
+    key = name if is_file else choose("table, system or model", name, sorted(kinds))
+    if is_file or kinds[key] == "systems":
+        found = system(key)
+        return found.table(), found.to_dict()
+    if kinds[key] == "tables":
+        return table(key), table(key).to_dict()
+
+    whole = table(kinds[key])
+    titles = whole.to_dict()["columns"]
+    figures = {column: (title, whole[key, column]) for column, title in titles.items()}
+    plain: dict[str, Any] = {"id": key, "name": whole.label(key)}
+    if kinds[key] == "llms":
+        model = llm(key)
+        counts = {"parameters": model.parameters, "active_parameters": model.active_parameters}
+        plain = asdict(model) | counts
+        counted = replace(whole[key, "hidden"], note="Counted from the shape.")
+        figures = {
+            column: (
+                column.replace("_", " ").capitalize(),
+                replace(counted, value=count, low=None, high=None, text=f"{count:,}"),
+            )
+            for column, count in counts.items()
+        } | {column: pair for column, pair in figures.items() if pair[1].text != NOT_APPLICABLE}
+    else:
+        plain |= {column: _plain(figure) for column, (_, figure) in figures.items()}
+    stored = {column: figure.to_dict() for column, (_, figure) in figures.items()}
+    return fact_sheet(key, whole.label(key), figures), plain | {"figures": stored}
+
+
+def _plain(figure: Figure) -> Any:
+    return {"yes": True, "no": False}.get(figure.text, figure.text or figure.value)

@@ -1,19 +1,20 @@
 """What a training step costs, where its time goes, and which layout is best (chapters 1, 11 and 12)."""
 
-from coursekit.training.constants import fitted
-from coursekit.training.data_parallel import DataParallelStep, data_parallel_step, overlapped_time
-from coursekit.training.efficiency import mfu, scaling_efficiency, training_flops
-from coursekit.training.job import Job
-from coursekit.training.layerwise import layer_timeline
-from coursekit.training.layout import Layout
-from coursekit.training.measured import Explanation, explain
-from coursekit.training.planner import NoLayout, Plan, plan
-from coursekit.training.reported import reported_runs
-from coursekit.training.simulation import timeline
+from coursekit.training.costs import fitted
+from coursekit.training.data_parallel import (
+    DataParallelStep,
+    data_parallel_step,
+    mfu,
+    overlapped_time,
+    scaling_efficiency,
+    training_flops,
+)
+from coursekit.training.job import Job, Layout
+from coursekit.training.measured import Explanation, explain, reported_runs
+from coursekit.training.planner import NoLayout, Plan, Scaling, least_bandwidth, plan, scaling
+from coursekit.training.simulation import layer_timeline, timeline
 from coursekit.training.spans import StepTimeline
-from coursekit.training.steps import Step, step
-from coursekit.training.volumes import traffic
-from coursekit.training.what_if import Scaling, least_bandwidth, scaling
+from coursekit.training.steps import Step, step, traffic
 
 __all__ = [
     "DataParallelStep",

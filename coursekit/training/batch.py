@@ -1,50 +1,103 @@
-"""Many layouts side by side, as one array for each setting. Every formula of the model works on a `Batch`."""
+"""Many layouts side by side, with the groups that communicate and the sizes of their messages (chapter 12).
+
+Every formula of the step model works on a `Batch`, so that a search prices thousands of layouts in one call.
+"""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict, fields, is_dataclass, replace
+from dataclasses import dataclass, fields, is_dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
 from coursekit import specs
-from coursekit.quantities import Floats, Numbers
-from coursekit.training.job import Job, describe
-from coursekit.training.layout import ORDERS, RECOMPUTE, SCHEDULES, Layout
+from coursekit.collectives.nccl.constants import Constants, constants_for
+from coursekit.collectives.nccl.model import least_time
+from coursekit.fabric.placement import Axis, Placement, along
+from coursekit.quantities import Ints, Numbers
+from coursekit.training.job import ORDERED_AXES, ORDERS, RECOMPUTE, SCHEDULES, Job, Layout, describe
 
 # A setting that is a word is held as its position among the choices.
 CHOICES = {"recompute": RECOMPUTE, "schedule": SCHEDULES, "order": ORDERS}
 VALUE_BYTES = 2  # weights, gradients and activations are 16-bit
 _ROWS_AT_ONCE = 16384
 T = TypeVar("T")
+# Megatron-LM's default, in weights: buckets grow with the ring, so that latency never rules it.
+_LEAST_BUCKET, _BUCKET_PER_RANK = 40e6, 1e6
+_POSITION = {axis: np.array([order.split("-").index(axis) for order in ORDERS]) for axis in ORDERED_AXES}
 
 
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Batch:
-    """Layouts on one system. Its attributes are the fields of `Layout` and the numbers of `describe(job)`."""
+    """Jobs and layouts on one system, as an array for each figure. A figure that all the rows share is stored once."""
 
-    def __init__(self, system: specs.System, columns: Mapping[str, Any]) -> None:
-        self.system = system
+    system: specs.System
+    placement: str
+
+    # The fields of `Layout`.
+    tp: Numbers
+    pp: Numbers
+    cp: Numbers
+    dp: Numbers
+    ep: Numbers
+    micro_batch: Numbers
+    virtual_stages: Numbers
+    schedule: Numbers
+    zero_stage: Numbers
+    replicas: Numbers
+    prefetch: Numbers
+    bucket_size: Numbers
+    compression: Numbers
+    recompute: Numbers
+    sequence_parallel: Numbers
+    tp_overlap: Numbers
+    order: Numbers
+
+    # The job, as `describe` gives it.
+    global_batch: Numbers
+    seq_len: Numbers
+    flash_attention: Numbers
+    tuned_attention: Numbers
+    fp8: Numbers
+    layers: Numbers
+    hidden: Numbers
+    heads: Numbers
+    kv_heads: Numbers
+    vocab: Numbers
+    tied_embeddings: Numbers
+    query_width: Numbers
+    value_width: Numbers
+    kv_head_width: Numbers
+    mlp_up_width: Numbers
+    mlp_down_width: Numbers
+    attention_weights: Numbers
+    mlp_weights: Numbers
+    expert_weights: Numbers
+    active_mlp_weights: Numbers
+    with_experts: Numbers
+    experts_per_token: Numbers
+
+    def __post_init__(self) -> None:
+        columns = self.columns
         arrays = np.broadcast_arrays(*(np.atleast_1d(np.asarray(column, float)) for column in columns.values()))
-        self.columns: dict[str, Floats] = dict(zip(columns, arrays, strict=True))
+        vars(self).update(zip(columns, arrays, strict=True))
 
     @classmethod
-    def of(cls, cases: Sequence[tuple[Job, Layout]]) -> "Batch":
-        """From jobs that share a system, each with its layout."""
-        rows = [describe(job) | as_numbers(asdict(layout)) for job, layout in cases]
-        return cls(cases[0][0].system, {name: [row[name] for row in rows] for name in rows[0]})
+    def of(cls, cases: Sequence[tuple[Job, Layout]], **columns: Any) -> "Batch":
+        """From jobs that share a system and a placement, each with its layout. `columns` replace their own."""
+        rows, job = [describe(job) | as_numbers(vars(layout)) for job, layout in cases], cases[0][0]
+        columns = {name: [row[name] for row in rows] for name in rows[0]} | columns
+        return cls(system=job.system, placement=job.placement, **columns)
 
-    def __getattr__(self, name: str) -> Numbers:
-        try:
-            return vars(self)["columns"][name]
-        except KeyError:
-            raise AttributeError(name) from None
+    @property
+    def columns(self) -> dict[str, Numbers]:
+        return {name: value for name, value in vars(self).items() if name not in ("system", "placement")}
 
     def __len__(self) -> int:
         return len(self.tp)
 
     def __getitem__(self, rows: Any) -> "Batch":
-        # A column that is the same in every row is stored once, and stays so.
         varying = {name: column[rows] if column.strides[0] else column[:1] for name, column in self.columns.items()}
-        return Batch(self.system, varying | {"tp": self.tp[rows]})
+        return replace(self, **varying | {"tp": self.tp[rows]})
 
     def in_pieces(self) -> Iterator[tuple[slice, "Batch"]]:
         """Enough rows at a time to spread the cost of a call, and few enough to need little memory."""
@@ -55,7 +108,7 @@ class Batch:
         """One row, as a `Layout` again."""
         settings: dict[str, Any] = {}
         for name, default in vars(Layout()).items():
-            value = self.columns[name][row]
+            value = getattr(self, name)[row]
             if name == "bucket_size":
                 settings[name] = float(value) or None
             else:
@@ -64,7 +117,7 @@ class Batch:
 
     def has(self, setting: str, word: str) -> Numbers:
         """Which rows have, say, `recompute` set to `full`."""
-        return self.columns[setting] == CHOICES[setting].index(word)
+        return getattr(self, setting) == CHOICES[setting].index(word)
 
     @property
     def gpus(self) -> Numbers:
@@ -89,6 +142,34 @@ class Batch:
         """A token's keys and values on one GPU. Where KV heads are too few to go round, they are copied."""
         return np.maximum(self.kv_heads / self.tp, 1) * self.kv_head_width
 
+    # Each axis's messages, in bytes and as nccl-tests would print them.
+
+    @property
+    def activations(self) -> Numbers:
+        """A micro-batch's hidden state, which tensor parallelism sums after attention and after the MLP."""
+        return VALUE_BYTES * self.tokens * self.hidden
+
+    @property
+    def handover(self) -> Numbers:
+        """What a GPU sends to the next pipeline stage: its tensor-parallel group shares the hidden state out."""
+        return self.activations / self.tp
+
+    @property
+    def keys_and_values(self) -> Numbers:
+        """What a GPU passes on in one step of context parallelism's ring."""
+        return VALUE_BYTES * self.tokens * self.kv_width
+
+    @property
+    def dispatch(self) -> Numbers:
+        """A copy of each of a GPU's tokens for every expert that it visits."""
+        return self.activations / self.sp * self.experts_per_token
+
+    @property
+    def bucket(self) -> Numbers:
+        """The most gradients that travel together."""
+        usual = VALUE_BYTES * np.maximum(_LEAST_BUCKET, _BUCKET_PER_RANK * self.dp * self.cp / self.replicas)
+        return np.where(self.bucket_size > 0, self.bucket_size, usual)
+
 
 def as_numbers(settings: Mapping[str, Any]) -> dict[str, float]:
     """Fields of a `Layout` as a `Batch` holds them. None becomes zero."""
@@ -106,3 +187,59 @@ def one_row(thing: T, row: int) -> T:
         parts = float(parts[row] if parts.ndim else parts)
     picked: T = parts
     return picked
+
+
+def distinct(*columns: Numbers) -> tuple[Ints, Ints]:
+    """The first row that has each combination of values, and for every row, the number of its combination."""
+    codes = np.zeros(len(columns[0]), dtype=np.int64)
+    for column in columns:
+        values, code = np.unique(column, return_inverse=True)
+        codes = codes * len(values) + code
+        if codes.max() >= 2**31:  # number them afresh, before they overflow
+            codes = np.unique(codes, return_inverse=True)[1]
+    _, first, combination = np.unique(codes, return_index=True, return_inverse=True)
+    return first, combination
+
+
+class Group:
+    """The ranks that join in one collective, for each layout of a batch, while their sibling groups do the same."""
+
+    def __init__(self, placement: Placement, mesh: Ints, constants: Constants) -> None:
+        """`placement` has an entry for each mesh, and `mesh` says which is each layout's."""
+        first, kind = distinct(*(column for column in vars(placement).values() if np.ndim(column)))
+        self._placement, self._kind, self._constants = placement[first], kind[mesh], constants
+        self.ranks, self.leaves_domain = placement.ranks[mesh], placement.domains[mesh] > 1
+
+    def time(self, collective: str, size: Numbers) -> Numbers:
+        """Seconds, by the calibrated model."""
+        size, seconds = np.ceil(size) + 0 * self.ranks, np.zeros(len(self.ranks))
+        if len(rows := np.flatnonzero((self.ranks > 1) & (size > 0))):
+            # Thousands of layouts ask the same few questions.
+            first, question = distinct(size[rows], self._kind[rows])
+            asked = self._placement[self._kind[rows[first]]]
+            seconds[rows] = least_time(collective, size[rows[first]], asked, self._constants)[question]
+        return seconds
+
+
+class Groups:
+    """Every group that communicates. Context-parallel ranks hold the same weights, so they count among the shards."""
+
+    def __init__(self, batch: Batch) -> None:
+        first, mesh = distinct(batch.tp, batch.cp, batch.pp, batch.dp, batch.ep, batch.replicas, batch.order)
+        each, constants = batch[first], constants_for(batch.system)
+        degree = {axis: getattr(each, axis) for axis in ORDERED_AXES}
+        position = {axis: _POSITION[axis][each.order.astype(int)] for axis in ORDERED_AXES}
+
+        def axis(name: str) -> Axis:
+            inner = [np.where(position[other] < position[name], degree[other], 1) for other in ORDERED_AXES]
+            return Axis(np.prod(inner, axis=0), degree[name])
+
+        def group(*axes: Axis) -> Group:
+            return Group(along(batch.system, each.gpus, *axes, placement=batch.placement), mesh, constants)
+
+        cp, stride, sharers = axis("cp"), axis("dp").stride, each.dp / each.replicas
+        self.tp, self.cp, self.pp = group(axis("tp")), group(cp), group(axis("pp"))
+        self.ep = group(Axis(stride, each.ep))
+        self.shards = group(cp, Axis(stride, sharers))
+        self.expert_shards = group(cp, Axis(stride * each.ep, sharers / each.ep))
+        self.replicas = group(Axis(stride * sharers, each.replicas))

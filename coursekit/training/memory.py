@@ -5,17 +5,44 @@ from dataclasses import dataclass
 import numpy as np
 
 from coursekit.quantities import Floats, Numbers
-from coursekit.training import messages
 from coursekit.training.batch import VALUE_BYTES, Batch
-from coursekit.training.pipelines import chunks_in_flight
-from coursekit.training.stages import Split
-from coursekit.training.weights import Weights
+from coursekit.training.pipeline import Share, Split, chunks_in_flight
 from coursekit.units import format_size
 
 _OPTIMISER_BYTES = 12  # a 32-bit copy of the weight, and Adam's two moments
 _SCORE_BYTES = 5  # the softmax, and dropout's mask and result (Korthikanti et al., arXiv 2205.05198)
 _LOGIT_BYTES = 4
 _RESERVED = 0.05  # of the GPU's memory, for the driver, NCCL's buffers and fragmentation
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Weights in each kind of block on one GPU, before ZeRO shards them, and the ranks that it shards them over."""
+
+    embedding: Numbers
+    layer: Numbers  # without the routed experts
+    experts: Numbers
+    head: Numbers
+    shards: Numbers
+    expert_shards: Numbers
+
+    @classmethod
+    def of(cls, batch: Batch) -> "Weights":
+        embedding, shards = batch.vocab * batch.hidden / batch.tp, batch.cp * batch.dp / batch.replicas
+        return cls(
+            embedding=embedding,
+            layer=(batch.attention_weights + batch.mlp_weights) / batch.tp,
+            experts=batch.expert_weights / (batch.tp * batch.ep),
+            # A pipeline's two ends each need their own copy of a tied matrix.
+            head=embedding * (1 - batch.tied_embeddings * (batch.pp == 1)),
+            shards=shards,
+            expert_shards=shards / batch.ep,
+        )
+
+    def held(self, share: Share, sharded: Numbers = False) -> Numbers:
+        """The weights in a chunk or a stage; where `sharded`, this GPU's shard of them."""
+        common, experts = share.total(self.embedding, self.layer, self.head), share.layers * self.experts
+        return np.where(sharded, common / self.shards + experts / self.expert_shards, common + experts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,10 +102,10 @@ def spare_memory(batch: Batch) -> Floats:
 
 def _activations(batch: Batch, layers_in_flight: Numbers, head: Numbers) -> Numbers:
     """What the backward pass will need from every layer that a micro-batch has passed and not yet come back to."""
-    hidden_state = messages.activations(batch) / batch.sp
+    hidden_state = batch.activations / batch.sp
     per_value = VALUE_BYTES * batch.tokens / batch.tp
-    attention = per_value * (batch.query_width + batch.value_width) + messages.keys_and_values(batch)
-    routed = 2 * batch.with_experts * messages.dispatch(batch)
+    attention = per_value * (batch.query_width + batch.value_width) + batch.keys_and_values
+    routed = 2 * batch.with_experts * batch.dispatch
     mlp = per_value * (batch.mlp_up_width + batch.mlp_down_width) + routed
     scores = _SCORE_BYTES * batch.tokens * batch.seq_len * batch.heads / batch.tp * (1 - batch.flash_attention)
     everything = 4 * hidden_state + attention + mlp + scores

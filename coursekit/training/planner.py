@@ -1,24 +1,42 @@
-"""Search every valid layout, drop those that do not fit, and rank the rest (chapter 12)."""
+"""Search every valid layout and rank those that fit; and the questions that take many such plans (chapter 12)."""
 
-from dataclasses import dataclass
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise, product
 from typing import Any
 
 import numpy as np
 
 from coursekit.errors import InputError, whole_number
-from coursekit.training.advice import shortfall
-from coursekit.training.batch import Batch
-from coursekit.training.constants import fitted
-from coursekit.training.fast import step_times
-from coursekit.training.job import Job
-from coursekit.training.layout import MESH, MOST_GPUS, Layout, check_settings
+from coursekit.quantities import Numbers, fraction, positive
+from coursekit.training.batch import Batch, as_numbers, distinct
+from coursekit.training.costs import fitted
+from coursekit.training.critical_path import step_times
+from coursekit.training.job import (
+    MESH,
+    MOST_GPUS,
+    RECOMPUTE,
+    Job,
+    Layout,
+    check,
+    check_settings,
+    splits_heads,
+    splits_layers,
+    splits_sequence,
+)
 from coursekit.training.memory import spare_memory
-from coursekit.training.ranking import difference, table
-from coursekit.training.search import candidates, least_recomputation
-from coursekit.training.steps import Step, steps
-from coursekit.training.validity import check, check_size
+from coursekit.training.steps import Step, one_gpu_time, shortfall, steps
+from coursekit.units import format_rate, format_size, format_time
 
 _MOST_DOUBLINGS = 10
+_MOST_DIVISIONS = 100_000  # each is tried with up to 24 combinations of the other settings
+_DIVIDING = (*MESH, "micro_batch", "virtual_stages", "replicas")
+_USUAL_ORDERS = ("tp-cp-dp-pp", "tp-cp-pp-dp")
+_LOSSES = {"compute": "compute", "bubble": "bubble", **{axis: f"exposed {axis.upper()} traffic" for axis in MESH}}
+_WORTHWHILE_DOUBLING = 1.8
+_SLOWEST_NIC, _FASTEST_NIC = 1e7, 1e13
+_PRECISION = 1.01
 
 
 class NoLayout(InputError):
@@ -52,11 +70,11 @@ class Plan:
 
     def why(self, step: Step) -> str:
         """What limits the fastest, or what another loses against it."""
-        return step.limit if self.rank(step) == 1 else difference(step, self.best)
+        return step.limit if self.rank(step) == 1 else _difference(step, self.best)
 
     def table(self, top: int = 10) -> str:
         """The first few as text, each with its reason."""
-        return table([(step, self.why(step)) for step in self.steps[:top]])
+        return _table([(step, self.why(step)) for step in self.steps[:top]])
 
     def __repr__(self) -> str:
         job, gpus = self.best.job, self.best.layout.gpus
@@ -69,11 +87,7 @@ def plan(job: Job, gpus: int, **fixed: Any) -> Plan:
     batch, searched, fitting = contenders(job, gpus, fixed)
     # Of layouts that take equally long, the one that needs least memory comes first.
     order = np.lexsort((-spare_memory(batch), np.round(np.log(step_times(batch, fitted())), 9)))
-    meshes = np.zeros(len(batch), dtype=np.int64)
-    for axis in MESH:
-        degrees, codes = np.unique(batch.columns[axis], return_inverse=True)
-        meshes = meshes * len(degrees) + codes
-    firsts = np.sort(np.unique(meshes[order], return_index=True)[1])
+    firsts = np.sort(distinct(*(getattr(batch, axis)[order] for axis in MESH))[0])
     ranked = sorted(steps(job, batch[order[firsts]]), key=lambda step: step.time)
     return Plan(steps=tuple(ranked), searched=searched, fitting=fitting)
 
@@ -81,7 +95,7 @@ def plan(job: Job, gpus: int, **fixed: Any) -> Plan:
 def contenders(job: Job, gpus: int, fixed: dict[str, Any], *, explain: bool = True) -> tuple[Batch, int, int]:
     """The layouts that could win; how many were searched; and how many of those fit."""
     gpus = whole_number(gpus, "gpus", most=MOST_GPUS)
-    check_size(job.system, gpus)
+    job.system.check_gpus(gpus)
     batch = candidates(job, gpus, fixed)
     if not len(batch):
         raise NoLayout(_none_valid(job, gpus, fixed))
@@ -121,3 +135,212 @@ def _none_valid(job: Job, gpus: int, fixed: dict[str, Any]) -> str:
 
 def _settings(settings: dict[str, Any]) -> str:
     return ", ".join(f"{name} {value}" for name, value in settings.items())
+
+
+def candidates(job: Job, gpus: int, fixed: Mapping[str, Any]) -> Batch:
+    """All that are valid and have the `fixed` settings. Settings that are not searched keep their defaults."""
+    fixed = _checked(fixed)
+    divisions = np.array(list(_divisions(job, gpus, fixed)), dtype=float).reshape(-1, len(_DIVIDING))
+    options = {"zero_stage": range(4), "order": _USUAL_ORDERS, "recompute": RECOMPUTE}
+    choices = [[fixed[name]] if name in fixed else values for name, values in options.items()]
+    settings = [as_numbers(dict(zip(options, choice, strict=True))) for choice in product(*choices)]
+    columns: dict[str, Any] = {name: np.repeat(divisions[:, at], len(settings)) for at, name in enumerate(_DIVIDING)}
+    columns |= {name: np.tile([each[name] for each in settings], len(divisions)) for name in options}
+    batch = Batch.of([(job, Layout())], **as_numbers(fixed) | columns)
+
+    # Leave out those that differ from another in name only.
+    kept = (batch.zero_stage > 0) | (batch.replicas == 1)
+    if "zero_stage" not in fixed:
+        kept &= (batch.zero_stage == 1) | (batch.dp * batch.cp > 1)
+    if "order" not in fixed:
+        kept &= batch.has("order", _USUAL_ORDERS[0]) | ((batch.pp > 1) & (batch.dp > 1))
+    return batch[kept]
+
+
+def least_recomputation(batch: Batch, fits: Numbers) -> Numbers:
+    """Which `candidates` fit, and would not with less recomputation. More is never faster, so only these can win."""
+    # A layout's kinds of recomputation stand next to each other, from least to most.
+    kinds = len(np.unique(batch.recompute))
+    return fits & (fits.reshape(-1, kinds).cumsum(axis=1) == 1).ravel()
+
+
+def divisors(number: int) -> list[int]:
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted({*small, *(number // each for each in small)})
+
+
+def _divisions(job: Job, gpus: int, fixed: Mapping[str, Any]) -> Iterator[tuple[int, ...]]:
+    model, count = job.model, 0
+
+    def allowed(name: str, values: Iterable[int]) -> list[int]:
+        return [value for value in values if fixed.get(name, value) == value]
+
+    for tp, cp, pp, dp in _meshes(job, gpus):
+        if any(fixed.get(name, value) != value for name, value in zip(MESH, (tp, cp, pp, dp), strict=False)):
+            continue
+        most_rounds = (model.layers + 2) // pp if pp > 1 and fixed.get("schedule") != "gpipe" else 1
+        rounds = [each for each in range(1, most_rounds + 1) if splits_layers(model.layers, pp, each)]
+        # Hybrid sharding is tried where there is no pipeline, with shards that fill one scale-up domain.
+        within_domain = math.gcd(dp, max(job.system.domain_size // (tp * cp), 1))
+        copies = (
+            [fixed["replicas"]] if "replicas" in fixed else {1, dp // within_domain if pp == 1 < within_domain else 1}
+        )
+        for ep, micro_batch, virtual_stages, replicas in product(
+            allowed("ep", divisors(math.gcd(dp, max(model.experts, 1)))),
+            allowed("micro_batch", divisors(job.global_batch // dp)),
+            allowed("virtual_stages", rounds),
+            sorted(copies),
+        ):
+            if dp % (ep * replicas) == 0 and (virtual_stages == 1 or job.global_batch // (dp * micro_batch) % pp == 0):
+                if (count := count + 1) > _MOST_DIVISIONS:
+                    raise InputError("there are millions of layouts to search. Fix tp, pp or the micro-batch.")
+                yield tp, cp, pp, dp, ep, micro_batch, virtual_stages, replicas
+
+
+def _meshes(job: Job, gpus: int) -> Iterator[tuple[int, int, int, int]]:
+    for tp in (each for each in divisors(gpus) if splits_heads(job.model, each)):
+        for cp in (each for each in divisors(gpus // tp) if splits_sequence(job.seq_len, each)):
+            for pp in (each for each in divisors(gpus // (tp * cp)) if each <= job.model.layers):
+                if job.global_batch % (dp := gpus // (tp * cp * pp)) == 0:
+                    yield tp, cp, pp, dp
+
+
+def _checked(fixed: Mapping[str, Any]) -> dict[str, Any]:
+    """Each setting on its own, as a `Layout` would read it. Whether they suit each other shows in the search."""
+    check_settings(fixed)
+    if fixed.get("prefetch", 1) not in (0, 1):
+        raise InputError("the search takes a prefetch of 0 or 1. training.step prices deeper ones.")
+    room = {"ep": "dp", "replicas": "dp", "virtual_stages": "pp"}
+    return {
+        name: getattr(Layout(**{name: value} | ({room[name]: value} if name in room else {})), name)
+        for name, value in fixed.items()
+    }
+
+
+def _difference(step: Step, best: Step) -> str:
+    """The one or two parts of the step that account for most of the gap."""
+    more = {name: seconds - best.parts[name] for name, seconds in step.parts.items()}
+    first, second = sorted(more, key=lambda name: -more[name])[:2]
+    causes = [f"{format_time(more[name], digits=2)} more {_cause(name, step, best)}" for name in (first, second)]
+    gap = step.time / best.time - 1
+    slower = "As fast to within 0.1%" if gap < 0.001 else f"{gap:.{int(gap < 0.1)}%} slower"
+    return f"{slower}: {' and '.join(causes if more[second] > more[first] / 4 else causes[:1])}."
+
+
+def _cause(name: str, step: Step, best: Step) -> str:
+    layout = step.layout
+    if name == "compute":
+        if layout.recompute == "full" != best.layout.recompute:
+            return "compute (recomputation)"
+        selective = (layout.recompute, best.layout.recompute) == ("selective", "none")
+        return f"compute ({'recomputation, or ' * selective}smaller or uneven pieces)"
+    if name == "bubble":
+        count = step.job.global_batch // (layout.dp * layout.micro_batch)
+        return f"bubble ({count} micro-batch{'es' * (count > 1)} for {layout.pp} stages)"
+    return _LOSSES[name] + (" (across the network)" if name in step.crossing and name not in best.crossing else "")
+
+
+def _table(entries: Sequence[tuple[Step, str]]) -> str:
+    """Two lines for each step: its figures, and its reason."""
+    rows = [["#", *(axis.upper() for axis in MESH), "step", "MFU", "comm", "bubble", "memory", "settings"]]
+    for place, (step, _) in enumerate(entries, 1):
+        shares = (f"{share:.0%}" for share in (step.mfu, step.communication / step.time, step.bubble / step.time))
+        degrees = (str(getattr(step.layout, axis)) for axis in MESH)
+        settings = str(step.layout).partition(", ")[2]
+        rows.append([str(place), *degrees, format_time(step.time), *shares, format_size(step.memory.total), settings])
+    widths = [max(len(row[column]) for row in rows) for column in range(len(rows[0]) - 1)]
+    heading, *lines = ("  ".join([*map(str.rjust, row, widths), row[-1]]) for row in rows)
+    indent = " " * (widths[0] + 2)
+    return "\n".join(
+        [heading, *(f"{line}\n{indent}{reason}" for line, (_, reason) in zip(lines, entries, strict=True))]
+    )
+
+
+@dataclass(frozen=True, repr=False)
+class Scaling:
+    """The best step at each number of GPUs on which the job fits."""
+
+    steps: tuple[Step, ...]
+
+    @property
+    def gpus(self) -> list[int]:
+        """The sizes, from the smallest."""
+        return [step.layout.gpus for step in self.steps]
+
+    @property
+    def efficiency(self) -> list[float]:
+        """Each size's `Step.efficiency`."""
+        return [step.efficiency for step in self.steps]
+
+    @property
+    def knee(self) -> int | None:
+        """The size after which no doubling of the GPUs gives 1.8 times the throughput. None if the last still does."""
+        knee = None
+        for smaller, larger in reversed(list(pairwise(self.steps))):
+            doublings = math.log2(larger.layout.gpus / smaller.layout.gpus)
+            if larger.throughput / smaller.throughput >= _WORTHWHILE_DOUBLING**doublings:
+                break
+            knee = smaller.layout.gpus
+        return knee
+
+    def __repr__(self) -> str:
+        lines = [f"{'GPUs':>7}{'step':>10}{'efficiency':>12}  best layout (model)"]
+        for step in self.steps:
+            figures = f"{step.layout.gpus:7,}{format_time(step.time):>10}{step.efficiency:12.0%}"
+            lines.append(f"{figures}  {step.layout.mesh}{'  <- knee' * (step.layout.gpus == self.knee)}")
+        return "\n".join(lines)
+
+
+def scaling(job: Job, gpus: Iterable[int], *, weak_from: int | None = None, **fixed: Any) -> Scaling:
+    """Plan `job` at each size. With `weak_from`, its batch is for that many GPUs and grows in proportion."""
+    found, refusal = [], NoLayout("scaling needs at least one number of GPUs.")
+    for count in sorted({whole_number(count, "gpus") for count in gpus}):
+        try:
+            found.append(fastest(job if weak_from is None else resized(job, weak_from, count), count, fixed))
+        except NoLayout as error:
+            refusal = error
+    if not found:
+        raise refusal
+    return Scaling(tuple(found))
+
+
+def resized(job: Job, gpus: int, new_gpus: int) -> Job:
+    """The job with the same batch for each GPU."""
+    if job.global_batch * new_gpus % whole_number(gpus, "weak_from"):
+        raise NoLayout(f"{job.global_batch:,} sequences on {gpus:,} GPUs make no whole batch on {new_gpus:,}.")
+    return replace(job, global_batch=job.global_batch * new_gpus // gpus)
+
+
+def fastest(job: Job, gpus: int, fixed: dict[str, Any]) -> Step:
+    batch = contenders(job, gpus, fixed, explain=False)[0]
+    return steps(job, batch[[int(step_times(batch, fitted()).argmin())]])[0]
+
+
+def least_bandwidth(job: Job, gpus: int, efficiency: float, **fixed: Any) -> Step:
+    """The best step on the slowest NICs that reach `efficiency`, to 1%. Its `job.system` has those NICs."""
+    gpus = whole_number(gpus, "gpus")
+    allowed = one_gpu_time(job) / (gpus * float(fraction(positive(efficiency, "efficiency"), "efficiency")))
+    batch = contenders(job, gpus, fixed)[0]
+    if gpus <= job.system.domain_size:
+        raise InputError(f"{gpus:,} GPUs fit in one scale-up domain, so the NICs carry nothing.")
+
+    def with_nics(rate: float, layouts: Batch) -> Batch:
+        return replace(layouts, system=replace(job.system, nic_bandwidth=rate))
+
+    too_slow, enough = _SLOWEST_NIC, _FASTEST_NIC
+    times = step_times(with_nics(enough, batch), fitted())
+    if times.min() > allowed:
+        raise InputError(
+            f"no network reaches {efficiency:.0%} on {gpus:,} GPUs. Even with {format_rate(enough, bits=True)} NICs "
+            f"the best is {efficiency * allowed / times.min():.1%}: latency, bubbles and compute take the rest."
+        )
+    while enough / too_slow > _PRECISION:
+        # A layout that fails on a faster network fails on a slower one too.
+        batch, times = batch[times <= allowed], times[times <= allowed]
+        rate = math.sqrt(too_slow * enough)
+        if (tried := step_times(with_nics(rate, batch), fitted())).min() <= allowed:
+            enough, times = rate, tried
+        else:
+            too_slow = rate
+    best = with_nics(enough, batch[[int(times.argmin())]])
+    return steps(replace(job, system=best.system), best)[0]

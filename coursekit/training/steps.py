@@ -1,4 +1,4 @@
-"""One layout's step: where the time goes, what the memory holds, and what limits it (chapter 12)."""
+"""One layout's step: where the time goes, what it sends, what the memory holds, and what limits it (chapter 12)."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
+from coursekit.collectives import bus_factor
 from coursekit.provenance import Origin
-from coursekit.training import advice
-from coursekit.training.batch import Batch, one_row
-from coursekit.training.constants import fitted
-from coursekit.training.costs import costs
-from coursekit.training.fast import CriticalPath, step_times
-from coursekit.training.job import Job
-from coursekit.training.layout import AXIS_NAMES, Layout
-from coursekit.training.memory import Memory, memory
-from coursekit.training.placement import place
-from coursekit.training.validity import check
-from coursekit.units import format_time
+from coursekit.quantities import Numbers
+from coursekit.training.batch import VALUE_BYTES, Batch, Groups, one_row
+from coursekit.training.costs import costs, fitted
+from coursekit.training.critical_path import CriticalPath, step_times
+from coursekit.training.job import AXIS_NAMES, Job, Layout, check
+from coursekit.training.memory import Memory, Weights, memory
+from coursekit.units import format_size, format_time
+
+_NEGLIGIBLE = 0.04  # of the step
+_RECOMPUTED = 0.25  # of the compute: a second forward pass beside a forward and a backward one
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -64,12 +64,13 @@ class Step:
     @property
     def limit(self) -> str:
         """A sentence on what limits the step, and what would help most."""
-        return advice.limit(self)
+        return _limit(self)
 
     def to_dict(self) -> dict[str, Any]:
         """The step as JSON holds it, in seconds and bytes."""
         return asdict(self.layout) | {
             "gpus": self.layout.gpus,
+            "placement": self.job.placement,
             "step_s": self.time,
             "compute_s": self.compute,
             "exposed_s": dict(self.exposed),
@@ -103,8 +104,7 @@ def step(job: Job, layout: Layout) -> Step:
 @lru_cache(maxsize=64)
 def one_gpu_time(job: Job) -> float:
     """Seconds for the whole batch in one pass on one GPU, with nothing to send and nothing to recompute."""
-    alone = Batch.of([(job, Layout())])
-    return float(step_times(Batch(job.system, alone.columns | {"micro_batch": job.global_batch}), fitted())[0])
+    return float(step_times(Batch.of([(job, Layout())], micro_batch=job.global_batch), fitted())[0])
 
 
 def steps(job: Job, batch: Batch) -> list[Step]:
@@ -117,7 +117,7 @@ def steps(job: Job, batch: Batch) -> list[Step]:
 
 
 def _steps(job: Job, batch: Batch, zero_stage: int) -> list[Step]:
-    cost, groups, held = costs(batch, fitted()), place(batch), memory(batch)
+    cost, groups, held = costs(batch, fitted()), Groups(batch), memory(batch)
     path = CriticalPath(batch, cost)
     time, undisturbed = path.step(zero_stage), path.step_without_data_parallelism()
 
@@ -147,3 +147,107 @@ def _steps(job: Job, batch: Batch, zero_stage: int) -> list[Step]:
         )
         for row in range(len(batch))
     ]
+
+
+def traffic(job: Job, layout: Layout) -> dict[str, float]:
+    """Bytes that one GPU sends in a step, by axis, on a stage with the average share of the model.
+
+    Collectives count as rings. The small exchanges of the embedding and the loss are left out.
+    """
+    check(job, layout)
+    batch = Batch.of([(job, layout)])
+    layer_passes = batch.micro_batches * batch.layers / batch.pp
+    repeats = 1 + batch.has("recompute", "full")  # of the forward pass
+    cores = 2 - batch.has("recompute", "none")  # of attention's core, which selective recomputation repeats too
+    mlp_copies = 1 + batch.with_experts * (batch.experts_per_token - 1)
+    chunks = batch.pp * batch.virtual_stages
+    per_layer = {
+        "tp": (repeats + 1) * (1 + mlp_copies) * bus_factor("all_reduce", batch.tp) * batch.activations,
+        "cp": (cores + 2) * (batch.cp - 1) * batch.keys_and_values,
+        "ep": (repeats + 1) * 2 * batch.with_experts * bus_factor("alltoall", batch.ep) * batch.dispatch,
+    }
+    sent = {axis: layer_passes * size for axis, size in per_layer.items()}
+    sent["pp"] = batch.micro_batches * 2 * (chunks - 1) / batch.pp * batch.handover
+    sent["dp"] = _data_parallel(batch, layout.zero_stage)
+    return {axis: float(size[0]) for axis, size in sent.items()}
+
+
+def _data_parallel(batch: Batch, zero_stage: int) -> Numbers:
+    weights, each_time = Weights.of(batch), batch.micro_batches
+    # Trips round the ring with gradients, and with weights. At stage 0 the second trip carries summed gradients.
+    gradient_trips, weight_trips = [(2, 0), (1, 1), (each_time, 1), (each_time, 2 * each_time)][zero_stage]
+
+    def sent(held: Numbers, shards: Numbers) -> Numbers:
+        in_shards = bus_factor("all_gather", shards) * (gradient_trips / batch.compression + weight_trips)
+        between_copies = bus_factor("all_reduce", batch.replicas) / shards / batch.compression
+        return VALUE_BYTES * held / batch.pp * (in_shards + between_copies)
+
+    common = weights.embedding + batch.layers * weights.layer + weights.head
+    return sent(common, weights.shards) + sent(batch.layers * weights.experts, weights.expert_shards)
+
+
+def _limit(step: Step) -> str:
+    if not step.memory.fits:
+        return shortfall(step)
+    losses = {**step.exposed, "bubble": step.bubble}
+    losses["recompute"] = _RECOMPUTED * step.compute * (step.layout.recompute == "full")
+    worst = max(losses, key=lambda name: losses[name])
+    share = losses[worst] / step.time
+    if share < _NEGLIGIBLE:
+        return (
+            f"Compute is {step.compute / step.time:.0%} of the step and exposed communication "
+            f"{step.communication / step.time:.0%}: faster kernels or GPUs would help most, faster links little."
+        )
+    if worst == "recompute":
+        return f"Recomputation takes about {share:.0%} of the step: more sharding, or more memory, would avoid it."
+    if worst == "bubble":
+        return f"The pipeline bubble takes {share:.0%} of the step: {_for_bubble(step)}."
+    where = "across the network" if worst in step.crossing else "inside the scale-up domain"
+    name = AXIS_NAMES[worst].capitalize()
+    return f"{name}-parallel traffic {where} is exposed for {share:.0%} of the step: {_for_axis(step, worst)}."
+
+
+def shortfall(step: Step) -> str:
+    memory, layout = step.memory, step.layout
+    if memory.activations > memory.total / 2:
+        cause = f"activations take {format_size(memory.activations)}"
+        cure = "more tensor or context parallelism"
+        if layout.micro_batch > 1 or layout.recompute != "full":
+            cure = "a smaller micro-batch" if layout.micro_batch > 1 else "full recomputation"
+    else:
+        cause = f"weights, gradients and optimiser state take {format_size(memory.total - memory.activations)}"
+        sharded = layout.zero_stage == 3 and layout.replicas == 1
+        cure = "more GPUs" if sharded or layout.dp * layout.cp == 1 else "sharding them further (ZeRO)"
+    return (
+        f"It is {format_size(memory.total - memory.capacity)} short on each GPU: {cause}, and {cure} would help most."
+    )
+
+
+def _for_bubble(step: Step) -> str:
+    layout = step.layout
+    if layout.micro_batch > 1:
+        return "smaller micro-batches would help most"
+    if layout.virtual_stages == 1 and step.job.model.layers >= 2 * layout.pp:
+        return "interleaving, fewer stages or a larger batch would help most"
+    return "fewer stages or a larger batch would help most"
+
+
+def _for_axis(step: Step, axis: str) -> str:
+    layout, crosses, domain = step.layout, axis in step.crossing, step.job.system.domain_size
+    if axis in ("tp", "ep", "cp") and crosses:
+        return f"keeping each group inside a domain of {domain} GPUs, or a larger domain, would help most"
+    if axis == "tp" and not (layout.tp_overlap and layout.sequence_parallel):
+        return "overlapping it with the matrix products, or a smaller tp, would help most"
+    if axis in ("tp", "ep", "cp"):
+        return f"a smaller {axis}, or faster scale-up links, would help most"
+    links = "faster NICs" if crosses else "faster scale-up links"
+    if axis == "pp":
+        return f"fewer {'virtual stages' if layout.virtual_stages > 1 else 'stages'}, or {links}, would help most"
+    if layout.zero_stage == 3 and layout.prefetch == 0:
+        return "prefetching would help most"
+    if layout.zero_stage >= 2 and layout.pp > 1:
+        return "ZeRO stage 1, which reduces once a step and not for every micro-batch, would help most"
+    accumulates = step.job.global_batch > layout.dp * layout.micro_batch
+    more_tokens = "a larger micro-batch" if accumulates and layout.pp == 1 else "a larger batch"
+    hybrid = ", hybrid sharding" * (layout.zero_stage >= 2 and crosses and layout.replicas == 1)
+    return f"{more_tokens}{hybrid} or {links} would help most"

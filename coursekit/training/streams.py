@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from coursekit.training.blocks import Block, Piece, Sync, bucket_count
-from coursekit.training.pipelines import Pass
+from coursekit.training.costs import Block, Piece, Sync, bucket_count
+from coursekit.training.pipeline import Pass
 from coursekit.training.spans import COMPUTE, Span
 
 

@@ -18,7 +18,7 @@ import torch
 import transformers
 
 from coursekit.errors import InputError
-from coursekit.specs.architectures import shape_of
+from coursekit.specs.model_config import shape_of
 
 COUNTS = Path(__file__).parents[1] / "specs" / "transformers_counts.json"
 TOLERANCE = 0.001

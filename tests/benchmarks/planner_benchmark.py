@@ -18,11 +18,10 @@ os.environ["OMP_NUM_THREADS"] = "1"
 import numpy as np
 
 from coursekit import training
-from coursekit.training.constants import fitted
-from coursekit.training.fast import step_times
+from coursekit.training.costs import fitted
+from coursekit.training.critical_path import step_times
 from coursekit.training.memory import spare_memory
-from coursekit.training.planner import contenders
-from coursekit.training.search import candidates
+from coursekit.training.planner import candidates, contenders
 
 TARGET_RATE, TARGET_SECONDS, AGREEMENT = 100_000, 2, 0.02
 LARGEST = training.Job("llama3-405b", "h100-sxm", global_batch=2048, seq_len=8192), 16_384

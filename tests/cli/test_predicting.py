@@ -10,7 +10,7 @@ from readers.synthetic_logs import Log
 
 from coursekit import cli, specs
 from coursekit.collectives import Sweep, predict, predict_times, sweeps_to_json
-from coursekit.collectives.nccl.columns import HARDWARE
+from coursekit.collectives.columns import HARDWARE
 from coursekit.specs.hardware import Calibration
 
 H100 = specs.system("h100-sxm")

@@ -101,5 +101,5 @@ def test_a_ring_runs_at_its_narrowest_place():
     assert ring_bandwidth("h100-sxm", [2, 8, 16]).tolist() == [450e9, 450e9, 400e9]
     assert ring_bandwidth("mi300x", [2, 8]) == pytest.approx([64e9, 448e9])
     assert ring_bandwidth("gb200-nvl72", [72, 144]).tolist() == [900e9, 900e9]
-    with pytest.raises(InputError, match="no NICs"):
+    with pytest.raises(InputError, match="no network"):
         ring_bandwidth(replace(specs.system("h100-sxm"), nics_per_node=0), 16)

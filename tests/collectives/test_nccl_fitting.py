@@ -8,13 +8,11 @@ import pytest
 
 from coursekit import specs
 from coursekit.collectives import predict_times
-from coursekit.collectives.nccl import fitted, reports
-from coursekit.collectives.nccl.cases import Case, predict_cases
+from coursekit.collectives.columns import error_summary
+from coursekit.collectives.nccl import cases, constants
+from coursekit.collectives.nccl.cases import Case, Measurements, predict_cases, read_measurements
 from coursekit.collectives.nccl.constants import definitions
-from coursekit.collectives.nccl.fitting import Fitter
-from coursekit.collectives.nccl.measurements import Measurements, read_measurements
-from coursekit.collectives.nccl.scoring import error_summary
-from coursekit.collectives.nccl.validation import refit
+from coursekit.collectives.nccl.fitting import Fitter, refit
 from coursekit.errors import InputError
 from coursekit.spreadsheets import read_table
 
@@ -53,7 +51,7 @@ def test_a_large_site_weighs_no_more_than_a_small_one():
 
 
 def test_another_fit_can_be_put_to_use(tmp_path, monkeypatch):
-    fit, usual = fitted.current_fit(), predict_times("all_reduce", 0, "h100-sxm")
+    fit, usual = constants.current_fit(), predict_times("all_reduce", 0, "h100-sxm")
     launch = fit.values["launch"] | {"hopper": fit.values["launch"]["hopper"] + 10}
     (path := tmp_path / "fit.json").write_text(replace(fit, values=fit.values | {"launch": launch}).to_json())
     monkeypatch.setenv("COURSEKIT_CONSTANTS", str(path))
@@ -65,11 +63,13 @@ def test_a_damaged_fit_is_refused(tmp_path, monkeypatch, text):
     (path := tmp_path / "fit.json").write_text(text)
     monkeypatch.setenv("COURSEKIT_CONSTANTS", str(path))
     with pytest.raises(InputError, match="not a fit as"):
-        fitted.current_fit()
+        constants.current_fit()
 
 
 def test_the_manual_shows_the_current_errors(project):
-    assert reports.accuracy_report(fitted.current_fit().accuracy) in (project / "book/manual/predicting.md").read_text()
+    assert (
+        cases.accuracy_report(constants.current_fit().accuracy) in (project / "book/manual/predicting.md").read_text()
+    )
 
 
 @pytest.mark.corpus

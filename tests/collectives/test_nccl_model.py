@@ -105,7 +105,7 @@ def test_the_reasoning(system, size, nodes, algorithm, protocol, link):
         ({"nics_per_node": 4}, 1.7, 2),
         ({"nic_bandwidth": 25e9}, 1.7, 2),
         ({"fabric": "tcp"}, 2, 3),
-        ({"network": specs.Network(oversubscription=4, nics_per_leaf=32)}, 2, 4),
+        ({"network": specs.Network(oversubscription=8, nics_per_leaf=2)}, 3.5, 4),
     ],
 )
 def test_variants_take_effect(change, least, most):
@@ -122,7 +122,10 @@ def test_oversubscription_spares_a_job_under_one_leaf():
     tapered = replace(H100, network=specs.Network(oversubscription=4))
     # At 4:1, 51 of a leaf's 64 ports face the nodes.
     assert predict("alltoall", GB, tapered, nodes=51).time == predict("alltoall", GB, H100, nodes=51).time
-    assert predict("alltoall", GB, tapered, nodes=52).limiting_link == "spine"
+    # Under two leaves, the NICs are still the limit until more than a quarter of the bytes must climb.
+    assert [predict("alltoall", GB, tapered, nodes=n).limiting_link for n in (67, 68)] == ["NICs", "spine"]
+    assert predict("all_reduce", 64 * GB, tapered, nodes=68).limiting_link == "NICs"
+    assert predict("all_reduce", 64 * GB, tapered, nodes=8, placement="scattered").limiting_link == "spine"
 
 
 def test_concurrent_groups_share_the_nics():

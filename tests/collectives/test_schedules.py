@@ -48,7 +48,7 @@ def rebuilt(made, rounds):
     """The same schedule with other rounds. The public constructor knows nothing of switches or chunk orders."""
     from dataclasses import replace
 
-    from coursekit.collectives.schedules.stages import stage_of
+    from coursekit.collectives.schedules.rounds import stage_of
 
     return replace(made, _stages=tuple(map(stage_of, rounds)))
 

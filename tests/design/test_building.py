@@ -113,7 +113,10 @@ def test_the_job_is_planned_on_the_designs_network():
     assert step.time == pytest.approx(training.plan(training.Job("llama3-8b", "h100-sxm", **job), 256).best.time)
     assert cluster.but(nics_per_node=1).step("llama3-8b", **job).time > step.time
     fixed = job | {"tp": 1, "pp": 1, "cp": 1}
-    assert cluster.but(oversubscription=7).step("llama3-8b", **fixed).time > cluster.step("llama3-8b", **fixed).time
+    level, tapered = cluster.step("llama3-8b", **fixed).time, cluster.but(oversubscription=7)
+    assert tapered.step("llama3-8b", **fixed).time == level  # one node in seven sends upwards
+    assert tapered.step("llama3-8b", **fixed, placement="scattered").time > 1.5 * level
+    assert cluster.but(oversubscription=15).step("llama3-8b", **fixed).time > 1.2 * level
 
 
 @pytest.mark.parametrize("system", specs.table("systems").rows)

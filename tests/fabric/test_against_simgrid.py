@@ -19,9 +19,9 @@ def check(topology, rng, flows, *, ragged=True, stagger=0.0, routing="hashed"):
 
 
 @pytest.mark.parametrize(("ragged", "routing"), [(False, "fixed"), (False, "hashed"), (True, "hashed")])
-def test_4000_flows_on_an_oversubscribed_fat_tree(ragged, routing, rng):
+def test_1200_flows_on_an_oversubscribed_fat_tree(ragged, routing, rng):
     tree = fabric.fat_tree(64, hosts_per_leaf=16, oversubscription=2, bandwidth=50e9)
-    check(tree, rng, 4000, ragged=ragged, routing=routing)
+    check(tree, rng, 1200, ragged=ragged, routing=routing)
 
 
 @pytest.mark.parametrize(

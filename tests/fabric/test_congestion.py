@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from coursekit import fabric
 from coursekit.errors import InputError
 from coursekit.fabric import congestion
-from coursekit.fabric.congestion import gates
+from coursekit.fabric.congestion import queues
 
 LOSSLESS = ["credits", "pfc", "dcqcn", "admission"]
 PACKET = 4096
@@ -53,7 +53,7 @@ def test_flowlets_even_out_the_luck_but_leave_paths_idle():
     seed=st.integers(0, 99),
 )
 def test_bytes_are_conserved_and_the_lossless_lose_none(scheme, senders, packets, spare, stagger, seed):
-    buffer = (gates.headroom(senders + 1, 12) + spare) * PACKET
+    buffer = (queues.headroom(senders + 1, 12) + spare) * PACKET
     run = congestion.simulate_incast(
         scheme, senders=senders, size=packets * PACKET, buffer=buffer, stagger=stagger, seed=seed
     )
@@ -64,7 +64,7 @@ def test_bytes_are_conserved_and_the_lossless_lose_none(scheme, senders, packets
 
 
 def test_pfc_without_its_headroom_does_drop(monkeypatch):
-    monkeypatch.setattr(gates, "headroom", lambda width, delay: 1)
+    monkeypatch.setattr(queues, "headroom", lambda width, delay: 1)
     assert congestion.simulate_incast("pfc", size=1e6).dropped > 0
 
 

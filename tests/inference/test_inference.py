@@ -102,7 +102,7 @@ def test_a_lone_token_reads_only_its_own_experts_and_a_crowd_reads_them_all():
         (lambda: inference.route_tokens(V3, gpus=256, tokens=1, node_limit=1, gpus_per_node=4), "fewer than"),
         (lambda: inference.decode_step("llama3-70b", H100, tp=7), "heads"),
         (lambda: inference.decode_step(V3, H100, tp=8, ep=12), "multiple of tp"),
-        (lambda: inference.decode_step(V3, H100, ep=12), "whole number of"),
+        (lambda: inference.decode_step(V3, H100, ep=12), "do not spread evenly"),
     ],
 )
 def test_bad_input_is_named(call, message):

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from coursekit import specs, training
 from coursekit.errors import InputError
-from coursekit.specs.architectures import _data, shape_of
+from coursekit.specs.model_config import _data, shape_of
 
 LLAMA = {
     "model_type": "llama",

@@ -7,16 +7,13 @@ import numpy as np
 import pytest
 from benchmarks import training_runs
 
-from coursekit import training
-from coursekit.collectives.nccl.columns import HARDWARE
-from coursekit.collectives.nccl.scoring import error_summary
+from coursekit import toml, training
+from coursekit.collectives.columns import HARDWARE, error_summary
 from coursekit.errors import InputError
-from coursekit.specs import toml
 from coursekit.spreadsheets import read_table
-from coursekit.training.accuracy import healthy_range, ranges
-from coursekit.training.cases import VOCABULARY, Cases
-from coursekit.training.constants import fitted, stored
-from coursekit.training.fitting import refit
+from coursekit.training.costs import fitted, stored
+from coursekit.training.measured import healthy_range, ranges
+from coursekit.training.runs import VOCABULARY, Cases, refit
 
 RUN = {"model": "llama3-70b", "system": "h100-sxm", "gpus": 64, "global_batch": 128, "seq_len": 8192, "tp": 8, "pp": 4}
 SHAPE = {"layers": 80, "hidden": 8192, "ffn_hidden": 28672, "heads": 64, "kv_heads": 8, "vocab": 128256}
@@ -105,8 +102,8 @@ def test_empty_cells_records_and_unrelated_settings_change_nothing(table):
         ({"seq_len": ""}, "seq_len is empty"),
         ({"micro_batch": 0}, "micro_batch must be a whole number"),
         ({"virtual_stages": 99}, ".* 80 layers cannot fill"),
-        ({"nics_per_node": 0}, ".* has no NICs"),
-        ({"fabric": "none"}, ".* has no NICs"),
+        ({"nics_per_node": 0}, ".* has no network"),
+        ({"fabric": "none"}, ".* has no network"),
         ({"global_batch": 1}, ".* too few"),
         ({"tp": 7, "gpus": 56}, ".* tp must divide the 64 heads"),
         ({"cp": 3, "gpus": 96}, ".* 2 × cp must divide"),

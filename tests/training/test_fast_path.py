@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from coursekit import specs, training
 from coursekit.training import Job, Layout
 from coursekit.training.batch import Batch
-from coursekit.training.constants import fitted
-from coursekit.training.fast import step_times
+from coursekit.training.costs import fitted
+from coursekit.training.critical_path import step_times
+from coursekit.training.pipeline import Split
 from coursekit.training.planner import contenders
-from coursekit.training.stages import Split
 
 JOBS = [
     (Job("llama3-8b", "a100-sxm", global_batch=64, seq_len=4096), 32),
@@ -64,7 +64,7 @@ def test_settings_that_the_planner_does_not_search_agree_too(layers, micro_batch
 
 @given(layers=st.integers(1, 130), pp=st.integers(1, 16), rounds=st.integers(1, 8))
 def test_every_layer_is_on_exactly_one_stage(layers, pp, rounds):
-    split = Split(Batch(specs.system("h100-sxm"), {"layers": layers, "pp": pp, "virtual_stages": rounds}))
+    split = Split(Batch.of([(JOBS[0][0], Layout())], layers=layers, pp=pp, virtual_stages=rounds))
     chunks = np.array([split.chunk(np.array([index])).layers[0] for index in range(pp * rounds)])
     stages = [split.stage(np.array([index])).layers[0] for index in range(pp)]
     assert chunks.sum() == layers

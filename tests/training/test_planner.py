@@ -8,10 +8,9 @@ import pytest
 from coursekit import specs, training
 from coursekit.errors import InputError
 from coursekit.training import Job, Layout, NoLayout
-from coursekit.training.search import candidates
+from coursekit.training.job import check
+from coursekit.training.planner import Scaling, candidates
 from coursekit.training.steps import steps
-from coursekit.training.validity import check
-from coursekit.training.what_if import Scaling
 
 SMALL = Job("llama3-8b", "h100-sxm", global_batch=64, seq_len=4096)
 

@@ -8,9 +8,8 @@ import pytest
 from coursekit import collectives, fabric, specs, training
 from coursekit.errors import InputError
 from coursekit.training import Job, Layout
-from coursekit.training.batch import Batch
-from coursekit.training.layout import RECOMPUTE
-from coursekit.training.placement import place
+from coursekit.training.batch import Batch, Groups
+from coursekit.training.job import RECOMPUTE
 
 LLAMA = Job("llama3-70b", "h100-sxm", global_batch=256, seq_len=8192)
 MIXTRAL = Job("mixtral-8x7b", "h100-sxm", global_batch=256, seq_len=4096)
@@ -80,19 +79,20 @@ def test_llama_3s_first_and_last_stage_are_a_layer_short():
 
 
 @pytest.mark.parametrize(
-    ("system", "layout", "axis", "per_node", "per_domain"),
+    ("system", "layout", "axis", "where"),
     [
-        ("h100-sxm", Layout(tp=4, dp=16), "shards", 2, 2),
-        ("h100-sxm", Layout(tp=2, cp=2, dp=16), "shards", 4, 4),
-        ("h100-sxm", Layout(tp=8, dp=8, order="dp"), "tp", 1, 1),
-        ("h100-sxm", Layout(tp=3, dp=8), "tp", 2, 2),
-        ("h100-sxm", Layout(dp=64, zero_stage=3, replicas=8), "replicas", 1, 1),
-        ("gb200-nvl72", Layout(tp=8, dp=32), "shards", 1, 9),
+        ("h100-sxm", Layout(tp=4, dp=16), "shards", {"nodes": 8, "gpus_per_node": 2}),
+        ("h100-sxm", Layout(tp=2, cp=2, dp=16), "shards", {"nodes": 8, "gpus_per_node": 4}),
+        ("h100-sxm", Layout(tp=8, dp=8, order="dp"), "tp", {"nodes": 8, "gpus_per_node": 1}),
+        ("h100-sxm", Layout(tp=6, dp=8), "tp", {"nodes": 2, "gpus_per_node": 3}),
+        ("h100-sxm", Layout(dp=64, zero_stage=3, replicas=8), "replicas", {"nodes": 8, "gpus_per_node": 1}),
+        ("gb200-nvl72", Layout(tp=4, dp=36), "shards", {"nodes": 36, "gpus_per_node": 1}),
     ],
 )
-def test_ranks_fill_nodes_in_order(system, layout, axis, per_node, per_domain):
-    group = getattr(place(Batch.of([(replace(LLAMA, system=system), layout)])), axis)
-    assert (group.per_node[0], group.per_domain[0]) == (per_node, per_domain)
+def test_ranks_fill_nodes_in_order(system, layout, axis, where):
+    group = getattr(Groups(Batch.of([(replace(LLAMA, system=system), layout)])), axis)
+    expected = collectives.predict("all_reduce", 1e8, system, concurrent=True, **where).time
+    assert group.time("all_reduce", 1e8)[0] == pytest.approx(expected)
 
 
 def test_a_bad_order_is_slow_and_the_sentence_says_why():

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from coursekit import collectives, specs, training
 from coursekit.errors import InputError
 from coursekit.training import Job, Layout
-from coursekit.training.blocks import Block, Piece, Sync
+from coursekit.training.costs import Block, Piece, Sync
 from coursekit.training.simulation import play
 from coursekit.training.streams import Chunk, Sharding
 

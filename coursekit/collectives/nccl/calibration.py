@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.optimize import least_squares
 
-from coursekit.collectives.nccl.layout import lay_out
 from coursekit.collectives.nccl.model import modelled_name, predict_times
 from coursekit.collectives.sweep import Sweep
 from coursekit.errors import InputError
+from coursekit.fabric.placement import on_nodes
 from coursekit.quantities import Floats
 from coursekit.specs import System
 from coursekit.specs.hardware import Calibration
@@ -53,7 +53,7 @@ def place(sweep: Sweep, system: System) -> PlacedSweep:
         raise InputError(f"it does not say how many nodes its {sweep.ranks} ranks were on. Give --nodes.")
     if sweep.ranks % nodes:
         raise InputError(f"{sweep.ranks} ranks do not spread evenly over {nodes} nodes.")
-    lay_out(system, nodes, sweep.ranks // nodes)
+    on_nodes(system, nodes, sweep.ranks // nodes)
     return PlacedSweep(sweep, modelled_name(sweep.collective), nodes, sweep.ranks // nodes)
 
 
@@ -73,7 +73,7 @@ def calibrate(system: System, sweeps: Sequence[PlacedSweep]) -> dict[str, float]
 
     Sweeps inside a domain settle its factors first, so that the network is not blamed for a slow host.
     """
-    crossing = [bool(lay_out(system, placed.nodes, placed.gpus_per_node).domains > 1) for placed in sweeps]
+    crossing = [bool(on_nodes(system, placed.nodes, placed.gpus_per_node).domains > 1) for placed in sweeps]
     factors: dict[str, float] = {}
     for names, crosses in ((_INSIDE, False), (_ACROSS, True)):
         if chosen := [placed for placed, kind in zip(sweeps, crossing, strict=True) if kind == crosses]:

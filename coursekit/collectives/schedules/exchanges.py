@@ -5,8 +5,9 @@ from math import prod
 
 import numpy as np
 
-from coursekit.collectives.schedules.rings import laps
-from coursekit.collectives.schedules.stages import Ints, Stage, mirrored, stage
+from coursekit.collectives.schedules.rings import phases_of
+from coursekit.collectives.schedules.rounds import Stage, mirrored, stage
+from coursekit.quantities import Ints
 
 
 def direct(collective: str, ranks: int, *, among: Ints | None = None, chunk_of: Ints | None = None) -> list[Stage]:
@@ -20,7 +21,7 @@ def direct(collective: str, ranks: int, *, among: Ints | None = None, chunk_of: 
     if collective == "alltoall":
         return [stage(sources, destinations, sources * ranks + destinations)]
     scatter = [stage(sources, destinations, destinations if chunk_of is None else chunk_of[destinations], reduce=True)]
-    return laps(collective, scatter, mirrored(scatter))
+    return phases_of(collective, scatter, mirrored(scatter))
 
 
 def alltoall_per_axis(shape: Sequence[int], ranks: int) -> list[Stage]:
@@ -68,4 +69,4 @@ def halving_doubling(collective: str, ranks: int) -> list[Stage]:
     if collective == "all_reduce":
         return fold + halving + mirrored(fold + halving)
     scatter = [*fold, *halving, stage(paired, paired + 1, paired + 1)]
-    return laps(collective, scatter, mirrored(scatter))
+    return phases_of(collective, scatter, mirrored(scatter))

@@ -1,7 +1,7 @@
 """Rings: one, two opposed, or one for each axis of a grid of ranks (chapter 3).
 
-In a reduce-scatter lap, rank r first sends chunk r - 1, and then passes on each chunk that it has just added to.
-It ends with the whole sum of chunk r, as torch's reduce-scatter does. An all-gather lap starts from there.
+In a reduce-scatter, rank r first sends chunk r - 1, and then passes on each chunk that it has just added to.
+It ends with the whole sum of chunk r, as torch's reduce-scatter does. An all-gather starts from there.
 """
 
 from collections.abc import Sequence
@@ -9,10 +9,11 @@ from math import prod
 
 import numpy as np
 
-from coursekit.collectives.schedules.stages import Ints, Stage, stage
+from coursekit.collectives.schedules.rounds import Stage, stage
+from coursekit.quantities import Ints
 
 
-def laps(collective: str, scatter: list[Stage], gather: list[Stage]) -> list[Stage]:
+def phases_of(collective: str, scatter: list[Stage], gather: list[Stage]) -> list[Stage]:
     """All-reduce is a reduce-scatter followed by an all-gather."""
     return {"reduce_scatter": scatter, "all_gather": gather, "all_reduce": scatter + gather}[collective]
 
@@ -23,11 +24,11 @@ def ring(collective: str, ranks: int, *, both_ways: bool = False) -> list[Stage]
     way = np.array([[1], [-1]] if both_ways else [[1]])
     base = (way < 0) * ranks
 
-    def lap(reduce: bool) -> list[Stage]:
+    def phase(reduce: bool) -> list[Stage]:
         block, ahead = rank - way * reduce, (rank + way) % ranks
         return [stage(rank, ahead, base, reduce=reduce, block=block, turn=-way, cycle=ranks, repeats=ranks - 1)]
 
-    return laps(collective, lap(reduce=True), lap(reduce=False))
+    return phases_of(collective, phase(reduce=True), phase(reduce=False))
 
 
 def per_axis(collective: str, shape: Sequence[int]) -> tuple[list[Stage], Ints]:
@@ -48,4 +49,4 @@ def per_axis(collective: str, shape: Sequence[int]) -> tuple[list[Stage], Ints]:
                 stage(rank, ahead, base, width, reduce=reduce, block=block, turn=-1, cycle=length, repeats=length - 1)
             )
         base, stride = base + position * width, stride * length
-    return laps(collective, scatter, gather[::-1]), np.argsort(base)
+    return phases_of(collective, scatter, gather[::-1]), np.argsort(base)

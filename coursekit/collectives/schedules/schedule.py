@@ -1,41 +1,55 @@
-"""A collective algorithm as rounds of transfers (chapter 3)."""
+"""A schedule, and the algorithms by name (chapters 3, 5 and 9)."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from math import prod
+from types import MappingProxyType
+from typing import Literal
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from coursekit.collectives.patterns import canonical_name
-from coursekit.collectives.schedules.stages import Ints, Stage, Transfer, stage_of
-from coursekit.errors import InputError, whole_number
-from coursekit.quantities import Floats, non_negative
-
-if TYPE_CHECKING:
-    from coursekit.collectives.schedules.costing import ScheduleCost
-    from coursekit.fabric import Topology
+from coursekit.collectives.costs import canonical_name
+from coursekit.collectives.schedules import exchanges, rings, trees
+from coursekit.collectives.schedules.cost import ScheduleCost, bytes_sent, cost
+from coursekit.collectives.schedules.rounds import SHARDED, Rounds, Stage, Transfer, stage_of
+from coursekit.collectives.schedules.verifier import verify
+from coursekit.errors import InputError, unknown_name, whole_number
+from coursekit.fabric import Topology
+from coursekit.quantities import Floats, Ints
 
 SCHEDULED = ("all_reduce", "reduce_scatter", "all_gather", "broadcast", "reduce", "alltoall")
 MOST_RANKS = 131_072
 MOST_PAIRWISE_RANKS = 2_048
+_HALVES = ("all_reduce", "reduce_scatter", "all_gather")
+_ROOTED = ("broadcast", "reduce")
+_MOST_TRANSFERS = 10_000_000
+
+ALGORITHMS: Mapping[str, tuple[str, ...]] = MappingProxyType(
+    {
+        "ring": _HALVES + _ROOTED,
+        "bidirectional_ring": _HALVES + _ROOTED,
+        "direct": (*_HALVES, "alltoall"),
+        "pairwise": ("alltoall",),
+        "binomial_tree": ("all_reduce", *_ROOTED),
+        "double_binary_tree": ("all_reduce", *_ROOTED),
+        "recursive_doubling": ("all_reduce", "all_gather"),
+        "halving_doubling": _HALVES,
+        "hierarchical": SCHEDULED,
+        "torus": (*_HALVES, "alltoall"),
+        "switch": _HALVES + _ROOTED,
+    }
+)
 
 
 @dataclass(frozen=True, kw_only=True, eq=False, repr=False)
-class Schedule:
+class Schedule(Rounds):
     """Who sends which chunks to whom, round by round. Get one from `collectives.schedule` or `Schedule.from_rounds`.
 
     Within a round, every transfer reads what its source held when the round began. In an all-to-all, chunk
     `i * ranks + j` is what rank i has for rank j. In a switch reduction, the switch is participant number `ranks`.
     """
-
-    collective: str
-    algorithm: str
-    ranks: int
-    chunks: int
-    root: int = 0
-    _stages: tuple[Stage, ...]
-    _owners: Ints | None = None  # whose shard each chunk belongs to, where that is not chunk % ranks
 
     @classmethod
     def from_rounds(
@@ -51,7 +65,7 @@ class Schedule:
         collective, ranks, root = checked_request(collective, ranks, root)
         usual = ranks**2 if collective == "alltoall" else ranks
         chunks = usual if chunks is None else whole_number(chunks, "chunks", most=MOST_PAIRWISE_RANKS**2)
-        if (collective == "alltoall" and chunks != usual) or (collective in _SHARDED and chunks % ranks):
+        if (collective == "alltoall" and chunks != usual) or (collective in SHARDED and chunks % ranks):
             raise InputError(f"{chunks} chunks cannot be shared out for {collective} on {ranks} ranks. Try {usual}.")
         stages = [
             stage_of(_checked(transfer, number, ranks, chunks) for transfer in transfers)
@@ -59,70 +73,33 @@ class Schedule:
         ]
         return cls(collective=collective, algorithm="own", ranks=ranks, chunks=chunks, root=root, _stages=tuple(stages))
 
-    def __len__(self) -> int:
-        """The number of rounds."""
-        return sum(stage.repeats for stage in self._stages)
-
-    def __iter__(self) -> Iterator[list[Transfer]]:
-        """Each round's transfers."""
-        return (stage.transfers(repeat) for stage in self._stages for repeat in range(stage.repeats))
-
     def __repr__(self) -> str:
         return f"<Schedule: {self.algorithm} {self.collective}, {self.ranks} ranks, {len(self)} rounds>"
 
-    @property
-    def owners(self) -> Ints:
-        """The rank that brings each chunk to an all-gather, or leaves a reduce-scatter or all-to-all with it."""
-        return np.arange(self.chunks) % self.ranks if self._owners is None else self._owners.copy()
-
     def verify(self) -> None:
         """Track whose data each chunk holds, and raise `ScheduleError` at the first thing that is wrong."""
-        from coursekit.collectives.schedules.verifying import verify
-
         verify(self)
 
     def bytes_sent(self, size: ArrayLike) -> Floats:
         """What each rank sends in all. `size` is as for `cost`."""
-        from coursekit.collectives.schedules.costing import bytes_sent
-
         return bytes_sent(self, size)
 
     def cost(
         self,
-        topology: "Topology",
+        topology: Topology,
         size: ArrayLike,
         *,
         placement: ArrayLike | None = None,
         latency: float = 0.0,
         routing: Literal["fixed", "hashed", "sprayed"] = "fixed",
-    ) -> "ScheduleCost":
+    ) -> ScheduleCost:
         """Modelled time on a topology, with each round starting when the last has ended everywhere.
 
         `size` is the whole buffer in bytes, as nccl-tests counts it. For uneven data, give each rank's shard of an
         all-gather or reduce-scatter, or an all-to-all's matrix of senders by receivers. Rank r sits on endpoint
         `placement[r]`, or else r. `latency` is added to every round, on top of the links' own.
         """
-        from coursekit.collectives.schedules.costing import cost
-
         return cost(self, topology, size, placement, latency, routing)
-
-    def _chunk_sizes(self, size: ArrayLike) -> Floats:
-        sizes, ranks = non_negative(size, "size"), self.ranks
-        if not np.isfinite(sizes).all():
-            raise InputError("size must be finite.")
-        if sizes.ndim == 0:
-            return np.full(self.chunks, sizes / (ranks if self.collective == "alltoall" else self.chunks))
-        if self.collective == "alltoall" and sizes.shape == (ranks, ranks):
-            return sizes.ravel()
-        if self.collective in _SHARDED and sizes.shape == (ranks,):
-            return np.asarray(sizes[self.owners] * ranks / self.chunks)
-        uneven = {"alltoall": f", or a {ranks} by {ranks} matrix"} | dict.fromkeys(_SHARDED, f", or {ranks} shards")
-        raise InputError(
-            f"the size for {self.collective} is one number{uneven.get(self.collective, '')}, not shape {sizes.shape}."
-        )
-
-
-_SHARDED = ("reduce_scatter", "all_gather")
 
 
 def checked_request(collective: str, ranks: int, root: int) -> tuple[str, int, int]:
@@ -146,3 +123,104 @@ def _checked(transfer: Transfer, number: int, ranks: int, chunks: int) -> Transf
     if source == destination:
         raise InputError(f"round {number}: rank {source} sends to itself.")
     return Transfer(source, destination, moved, bool(reduce))
+
+
+def schedule(
+    collective: str,
+    algorithm: str,
+    ranks: int,
+    *,
+    root: int = 0,
+    pieces: int = 8,
+    domain_size: int | None = None,
+    shape: Sequence[int] | None = None,
+) -> Schedule:
+    """One of `ALGORITHMS`, for any number of ranks.
+
+    `hierarchical` needs the `domain_size`, and `torus` the `shape`. Pipelined algorithms cut their data into `pieces`;
+    the others ignore it, and `root`, where it has no meaning, so that one call can try every algorithm.
+    """
+    collective, ranks, root = checked_request(collective, ranks, root)
+    algorithm = re.sub(r"[\s-]", "_", algorithm.strip().lower())
+    if algorithm not in ALGORITHMS:
+        raise unknown_name("algorithm", algorithm, ALGORITHMS)
+    if collective not in ALGORITHMS[algorithm]:
+        suitable = [name for name, collectives in ALGORITHMS.items() if collective in collectives]
+        raise InputError(f"{algorithm} does not apply to {collective}. Choose from {', '.join(suitable)}.")
+    for option, value, user in (("domain_size", domain_size, "hierarchical"), ("shape", shape, "torus")):
+        if (value is None) == (algorithm == user):
+            raise InputError(f"{user} needs {option}." if value is None else f"only {user} takes {option}.")
+    pieces = whole_number(pieces, "pieces", most=min(4096, _MOST_TRANSFERS // (4 * ranks)))
+
+    owners = None
+    if domain_size is not None:
+        stages, chunks, owners = _hierarchical(
+            collective, ranks, min(whole_number(domain_size, "domain_size"), ranks), root
+        )
+    elif shape is not None:
+        stages, chunks, owners = _torus(collective, ranks, shape)
+    else:
+        stages, chunks = _flat(collective, algorithm, ranks, root, pieces)
+    return Schedule(
+        collective=collective,
+        algorithm=algorithm,
+        ranks=ranks,
+        chunks=ranks**2 if collective == "alltoall" else chunks,
+        root=root,
+        _stages=tuple(stage for stage in stages if ranks > 1 and stage.repeats and len(stage.sources)),
+        _owners=owners,
+    )
+
+
+def _flat(collective: str, algorithm: str, ranks: int, root: int, pieces: int) -> tuple[list[Stage], int]:
+    """The stages, and the number of chunks."""
+    both_ways = algorithm == "bidirectional_ring"
+    match algorithm:
+        case "ring" | "bidirectional_ring" if collective in _ROOTED:
+            return trees.chains(collective, ranks, root, pieces, both_ways=both_ways), pieces * (1 + both_ways)
+        case "ring" | "bidirectional_ring":
+            return rings.ring(collective, ranks, both_ways=both_ways), ranks * (1 + both_ways)
+        case "direct":
+            whole_number(ranks, "ranks, for direct,", most=MOST_PAIRWISE_RANKS)
+            return exchanges.direct(collective, ranks), ranks
+        case "pairwise":
+            return exchanges.alltoall_per_axis([ranks], ranks), ranks
+        case "binomial_tree":
+            return trees.rooted(collective, trees.binomial_reduce(np.roll(np.arange(ranks), -root)[None])), 1
+        case "double_binary_tree":
+            return trees.double_binary_tree(collective, ranks, root, pieces), 2 * pieces
+        case "recursive_doubling" if collective == "all_reduce":
+            return exchanges.recursive_doubling(ranks), 1
+        case "recursive_doubling" | "halving_doubling":
+            return exchanges.halving_doubling(collective, ranks), ranks
+        case _:
+            shards = ranks if collective in ("reduce_scatter", "all_gather") else 1
+            return trees.through_switch(collective, ranks, root, pieces), pieces * shards
+
+
+def _torus(collective: str, ranks: int, shape: Sequence[int]) -> tuple[list[Stage], int, Ints | None]:
+    lengths = [whole_number(length, "each length in shape") for length in np.atleast_1d(shape)]
+    if prod(lengths) != ranks:
+        raise InputError(f"a torus of shape {tuple(lengths)} has {prod(lengths)} ranks, not {ranks}.")
+    if collective == "alltoall":
+        return exchanges.alltoall_per_axis(lengths, ranks), ranks, None
+    stages, owners = rings.per_axis(collective, lengths)
+    return stages, ranks, owners
+
+
+def _hierarchical(collective: str, ranks: int, domain_size: int, root: int) -> tuple[list[Stage], int, Ints | None]:
+    """Inside each domain, then between ranks of the same place in every domain: a torus of two axes."""
+    if collective in _ROOTED:
+        return trees.rooted(collective, trees.hierarchical_reduce(ranks, domain_size, root)), 1, None
+    shape = ranks // domain_size, domain_size
+    # The ranks of a part-filled last domain have no place in the grid, and deal with everyone directly.
+    spare = np.arange(prod(shape), ranks)
+    if len(spare) * ranks > _MOST_TRANSFERS:
+        raise InputError(f"{len(spare):,} ranks are left over from whole domains, which is too many for {ranks:,}.")
+    if collective == "alltoall":
+        return exchanges.alltoall_per_axis(shape, ranks) + exchanges.direct(collective, ranks, among=spare), ranks, None
+    scatter, owners = rings.per_axis("reduce_scatter", shape)
+    gather, _ = rings.per_axis("all_gather", shape)
+    owners = np.r_[owners, spare]
+    inward, outward = exchanges.direct("all_reduce", ranks, among=spare, chunk_of=np.argsort(owners))
+    return rings.phases_of(collective, [*scatter, inward], [outward, *gather]), ranks, owners

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from coursekit.collectives.schedules.stages import Ints, Stage, mirrored, stage
+from coursekit.collectives.schedules.rounds import Stage, mirrored, stage
+from coursekit.quantities import Ints
 
 _NO_PARENT = -1
 

@@ -8,7 +8,7 @@ from random import Random
 from types import MappingProxyType
 
 from coursekit.diagnosis.samples import benchmarks, listings, logs
-from coursekit.specs.names import choose
+from coursekit.errors import choose
 
 LABEL = "Synthetic sample, written by coursekit. Nothing here was measured."
 

@@ -6,13 +6,11 @@ from typing import Literal
 
 import numpy as np
 
-from coursekit.errors import InputError, whole_number
+from coursekit.errors import InputError, choose, whole_number
 from coursekit.fabric.checks import Quantity, rate
-from coursekit.fabric.congestion.gates import Pause, headroom
-from coursekit.fabric.congestion.queues import DELAY, SCHEMES, Queues
+from coursekit.fabric.congestion.queues import DELAY, SCHEMES, Pause, Queues, headroom
 from coursekit.provenance import Origin
 from coursekit.quantities import Floats, non_negative, positive
-from coursekit.specs.names import choose
 from coursekit.units import MB, format_size, format_time
 
 PACKET = 4096  # bytes

@@ -1,20 +1,133 @@
-"""Two switches, tick by tick (chapter 8).
+"""Two switches and their senders, tick by tick (chapter 8).
 
     senders ──┐                     ┌── the receiver
               ├─ first ═══ second ──┤
     victim ───┘        trunk        └── the victim's receiver
 
 The trunk is as wide as all of the senders together, so the only real shortage is the receiver's own link.
+A gate is how a buffer guards the link that feeds it. News of the buffer takes a link's delay to get back.
 """
 
 import math
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple
 
-from coursekit.fabric.congestion.gates import Credits, Gate, Pause, headroom
-from coursekit.fabric.congestion.senders import Sender
+WINDOW = 128  # packets not yet acknowledged: nearly twice what keeps an empty path full
+# DCQCN's rules, with its timers and steps made several times quicker so that a short run shows them.
+_GAIN = 1 / 16
+_RECOVERY_TICKS = 150
+_FAST_RECOVERIES = 5
+_INCREASE = 0.01
+_LEAST_RATE = 0.005
+
+
+class Gate:
+    """No guard at all: the link is always open, and a full buffer drops."""
+
+    def __init__(self, buffer: int, width: int, delay: int) -> None:
+        self.room: float = math.inf  # packets that may be sent now
+        self.pauses = 0
+
+    def use(self) -> None:
+        self.room -= 1
+
+    def tick(self, held: int, freed: int) -> None:
+        """Hear that the buffer holds so many packets, and that so many have just left it."""
+
+
+class Credits(Gate):
+    """InfiniBand: the sender counts the buffer's free places."""
+
+    def __init__(self, buffer: int, width: int, delay: int) -> None:
+        super().__init__(buffer, width, delay)
+        self.room, self._returning = buffer, deque([0] * delay)
+
+    def tick(self, held: int, freed: int) -> None:
+        self._returning.append(freed)
+        self.room += self._returning.popleft()
+
+
+class Pause(Gate):
+    """Ethernet's PFC: the buffer calls a halt while it still has headroom for all that is on its way."""
+
+    def __init__(self, buffer: int, width: int, delay: int) -> None:
+        super().__init__(buffer, width, delay)
+        self._stop_at = buffer - headroom(width, delay)
+        self._calls = deque([False] * delay)
+
+    def tick(self, held: int, freed: int) -> None:
+        was_paused = self._calls[-1]
+        self._calls.append(held > (self._stop_at * 3 / 4 if was_paused else self._stop_at))
+        self.pauses += self._calls[-1] and not was_paused
+        self.room = 0 if self._calls.popleft() else math.inf
+
+
+def headroom(width: int, delay: int) -> int:
+    """The packets that a link of `width` packets a tick can deliver between a call to pause and its effect."""
+    return width * 2 * (delay + 1)
+
+
+@dataclass
+class Sender:
+    """Rates are shares of the link's. A tick is the time of one packet."""
+
+    packets: float
+    start: int
+    grants: float  # packets that the receiver has asked for
+    timeout: int  # ticks of silence before it goes back by itself
+    next_packet: int = 0
+    acknowledged: int = 0
+    last_news: int = 0
+    rate: float = 1
+    target: float = 1  # the rate before the last cut
+    alarm: float = 1  # DCQCN's alpha: how often it has lately been told to slow down
+    quiet_ticks: int = 0
+    allowance: float = 0
+
+    def send(self, now: int, link_is_open: bool) -> int | None:
+        """The number of the packet that it sends in this tick, if any."""
+        self._recover()
+        if self.next_packet == self.acknowledged:
+            self.last_news = now
+        elif now - self.last_news > self.timeout:
+            self.go_back(now, self.acknowledged)
+        self.allowance = min(self.allowance, 1) + self.rate
+        if not (
+            link_is_open and now >= self.start and self.next_packet < min(self.packets, self.acknowledged + WINDOW)
+        ):
+            return None
+        if self.allowance < 1 or self.grants < 1:
+            return None
+        self.allowance, self.grants, self.next_packet = self.allowance - 1, self.grants - 1, self.next_packet + 1
+        return self.next_packet - 1
+
+    def acknowledge(self, now: int, received: int) -> None:
+        self.acknowledged, self.last_news = received, now
+        self.next_packet = max(self.next_packet, received)
+
+    def go_back(self, now: int, received: int) -> None:
+        """Go-back-N: everything from the missing packet on is sent again."""
+        self.acknowledged, self.next_packet, self.last_news = received, received, now
+
+    def grant(self, now: int, received: int) -> None:
+        self.grants += 1
+
+    def slow_down(self, now: int, received: int) -> None:
+        self.target, self.rate = self.rate, max(self.rate * (1 - self.alarm / 2), _LEAST_RATE)
+        self.alarm, self.quiet_ticks = self.alarm + _GAIN * (1 - self.alarm), 0
+
+    def _recover(self) -> None:
+        """After each quiet spell, go half-way back to the old rate; after several, aim a little higher."""
+        self.quiet_ticks += 1
+        if self.rate < 1 and self.quiet_ticks % _RECOVERY_TICKS == 0:
+            self.alarm *= 1 - _GAIN
+            if self.quiet_ticks > _FAST_RECOVERIES * _RECOVERY_TICKS:
+                self.target = min(self.target + _INCREASE, 1)
+            self.rate = (self.rate + self.target) / 2
+
 
 SCHEMES: dict[str, type[Gate]] = {"drop": Gate, "credits": Credits, "pfc": Pause, "dcqcn": Pause, "admission": Pause}
 DELAY = 12  # ticks on each link: about a microsecond at 400 Gb/s

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from coursekit.collectives.patterns import canonical_name
+from coursekit.collectives.costs import canonical_name
 from coursekit.errors import InputError
 from coursekit.readers.nccl_tests.rows import Columns, Row
 

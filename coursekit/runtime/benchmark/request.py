@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from itertools import product
 
 from coursekit.collectives import COLLECTIVES
-from coursekit.collectives.patterns import canonical_name
+from coursekit.collectives.costs import canonical_name
 from coursekit.errors import InputError, whole_number
 from coursekit.runtime.benchmark.cases import (
     DATA_TYPES,

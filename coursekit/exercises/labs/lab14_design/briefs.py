@@ -7,13 +7,12 @@ from random import Random
 from typing import Any
 
 from coursekit import design, specs, training
-from coursekit.errors import InputError, unknown_name
+from coursekit.errors import InputError, choose, unknown_name
 from coursekit.exercises.calling import call
 from coursekit.exercises.exercise import Answer, Case, Exercise
 from coursekit.exercises.outputs import wrong_type
 from coursekit.exercises.verdicts import Mistake
-from coursekit.specs.names import choose
-from coursekit.training.what_if import fastest
+from coursekit.training.planner import fastest
 from coursekit.units import format_power, format_rate
 
 _CHOICES = ("nics_per_node", "oversubscription", "rails", "planes", "tiers", "switch", "optics")

@@ -1,0 +1,329 @@
+"""A table of training runs: predicting them, and fitting the step model's constants to them."""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, fields, replace
+from functools import reduce
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import tomlkit
+from numpy.typing import NDArray
+
+from coursekit import specs, toml
+from coursekit.collectives import columns
+from coursekit.errors import InputError, find, whole_number
+from coursekit.fabric.placement import spread
+from coursekit.quantities import Floats
+from coursekit.saving import write_whole
+from coursekit.specs.model_config import looks_like_a_config
+from coursekit.spreadsheets import Row, Table
+from coursekit.textfiles import printable
+from coursekit.training.batch import Batch
+from coursekit.training.costs import CONSTANTS_FILE, StepConstants, stored
+from coursekit.training.critical_path import step_times
+from coursekit.training.job import Job, Layout, check_possible, splits_layers, unevenness
+from coursekit.training.measured import ranges
+from coursekit.training.memory import spare_memory
+from coursekit.training.planner import divisors
+from coursekit.units import format_size
+
+MOST_ROWS = 20_000
+_SHAPE = [item for item in fields(specs.LLM) if item.type is not str]
+_LEAST_SHAPE = ("layers", "hidden", "ffn_hidden", "heads", "vocab")
+_OFF = "0|no|false|off|none"
+
+# The other names are those of Megatron-LM, torchtitan and config.json.
+VOCABULARY = columns.Vocabulary(
+    names={item.name: "" for item in (*_SHAPE, *fields(Layout))}
+    | {
+        "model": "",
+        "global_batch": "gbs",
+        "seq_len": "seq_length sequence_length",
+        "micro_batch": "mbs",
+        "micro_batches": "grad_accum grad_accum_steps gradient_accumulation gradient_accumulation_steps",
+        "tp": "tensor_parallel tensor_model_parallel",
+        "pp": "pipeline_parallel pipeline_model_parallel",
+        "cp": "context_parallel",
+        "dp": "data_parallel",
+        "ep": "expert_parallel expert_model_parallel",
+        "etp": "expert_tensor_parallel",
+        "virtual_stages": "vp vpp virtual_pipeline_model_parallel",
+        "zero_stage": "zero",
+        "recompute": "recomputation recompute_granularity",
+        "sequence_parallel": "sp",
+        "tp_overlap": "tp_comm_overlap",
+        "dtype": "precision",
+        "attention": "",
+        "flash_attention": "flash_attn",
+        "layers": "hidden_layers",
+        "ffn_hidden": "intermediate",
+        "heads": "attention_heads",
+        "kv_heads": "key_value_heads query_groups",
+        "tied_embeddings": "tie_word_embeddings",
+    },
+    settings=(
+        "parallel[a-z]*|tp|pp|cp|dp|ep|pipeline|stages?|interleav[a-z]*|zero[0-3]?|[fh]sdp2?|ddp|shard[a-z]*|overlap|"
+        "offload[a-z]*|checkpointing|activations?|ac|recomput[a-z]*|accum[a-z]*|micro[a-z]*|batch|seq|sequence|context|"
+        "optimi[sz]er|precision|dtype|fp[48]|quant[a-z]*|lora|mtp|dispatcher|routing|moe|experts?|top_?k|layers|heads|"
+        "ffn|kv|attention|attn|window|bucket|prefetch|schedule"
+    ),
+    assumed={
+        "mtp|ep_overlap|offload[a-z]*|lora|window|quant[a-z]*": _OFF,
+        "dispatcher": "alltoall",
+        "routing": "balanced",
+        "optimi[sz]er": "adamw?",
+        "(?:lr|rate)_schedule": ".*",
+    },
+)
+_NOISE = 0.04  # errors in the logarithm of time beyond this count less and less
+_RUNS_PER_SOURCE = 12  # how many independent runs a source is worth, against the expected values
+_PRIOR_WIDTH = 0.2  # of a constant's range
+
+
+class Cases:
+    """A table's runs, read once so that they can be priced under many sets of constants.
+
+    Where a row leaves a setting open, it stands for every choice that fits in memory and takes the fastest.
+    """
+
+    def __init__(self, table: Table) -> None:
+        if len(table.rows) > MOST_ROWS:
+            raise InputError(f"{table.file}: more than the limit of {MOST_ROWS:,} training runs.")
+        self._count = len(table.rows)
+        self.runs: list[tuple[Job, Layout]] = []  # each with the first of its choices
+        self._short = np.zeros(self._count)
+        systems: dict[str, specs.System] = {}
+        by_system: defaultdict[tuple[specs.System, str], list[tuple[int, Job, Layout]]] = defaultdict(list)
+        for index, row in enumerate(VOCABULARY.rows(table)):
+            job, layouts = _read(row, systems)
+            self.runs.append((job, layouts[0]))
+            by_system[job.system, job.placement] += [(index, job, layout) for layout in layouts]
+        self._batches = []
+        for entries in by_system.values():
+            rows, batch = np.array([entry[0] for entry in entries]), Batch.of([entry[1:] for entry in entries])
+            # The run may have taken place, so one choice is kept even where none seems to fit.
+            short = np.maximum(-spare_memory(batch), 0)
+            self._short[rows] = self._least(rows, short)[rows]
+            kept = short <= self._short[rows]
+            self._batches.append((rows[kept], batch[kept]))
+
+    def doubts(self) -> list[str]:
+        """For each row, why it may not run as it is written; empty where there is no reason."""
+        return [
+            "; ".join([f"does not fit in memory, by {format_size(short)} a GPU"] * bool(short) + [*unevenness(*run)])
+            for short, run in zip(self._short, self.runs, strict=True)
+        ]
+
+    def times(self, constants: StepConstants) -> Floats:
+        return reduce(np.minimum, (self._least(rows, step_times(batch, constants)) for rows, batch in self._batches))
+
+    def _least(self, rows: Any, values: Floats) -> Floats:
+        least = np.full(self._count, np.inf)
+        np.minimum.at(least, rows, values)
+        return least
+
+
+def _read(row: Row, systems: dict[str, specs.System]) -> tuple[Job, list[Layout]]:
+    try:
+        if (name := row.text("system")) not in systems:
+            systems[name] = specs.system(name)
+        system = systems[name]
+        layout = _layout(row, system)
+        nodes = -(-layout.gpus // system.gpus_per_node)
+        job = Job(
+            _model(row),
+            columns.with_hardware_of(row, system, nodes, system.gpus_per_node),
+            global_batch=row.whole("global_batch"),
+            seq_len=row.whole("seq_len"),
+            attention=row.text("attention", "flash" if columns.flag(row, "flash_attention", True) else "standard"),
+            dtype=row.text("dtype", "bf16"),
+            placement=row.text("placement", "packed"),
+        )
+        if columns.flag(row, "flash_attention", flash := job.attention != "standard") != flash:
+            raise InputError(f"attention is {job.attention}, and flash_attention says otherwise. Keep one.")
+        if job.model.experts and row.whole("etp", layout.tp) != layout.tp:
+            raise InputError(f"etp must equal tp ({layout.tp}): the model splits an expert as it does any other block.")
+        return job, _choices(row, job, layout)
+    except InputError as error:
+        raise row.located(error) from None
+
+
+def _model(row: Row) -> specs.LLM:
+    """The model that is named, with any figures that the row changes. Beside a whole shape, a name may be a label."""
+    shape: dict[str, Any] = {
+        item.name: columns.flag(row, item.name, False)
+        if item.type is bool
+        else whole_number(row.whole(item.name), item.name, least=0, most=2**40)
+        for item in _SHAPE
+        if row.text(item.name, "")
+    }
+    name = row.text("model", "")
+    is_known = find(name, specs.table("llms").rows) or (looks_like_a_config(name) and name.endswith(".json"))
+    if name and (is_known or "layers" not in shape):
+        named = specs.llm(name)
+        if (widths := (shape.get("hidden", named.hidden), shape.get("heads", named.heads))) != (
+            named.hidden,
+            named.heads,
+        ):
+            shape = {"head_dim": widths[0] // max(widths[1], 1)} | shape
+        model = replace(named, **shape)
+    elif "layers" in shape:
+        _, hidden, _, heads, _ = (whole_number(row.whole(column), column, most=2**24) for column in _LEAST_SHAPE)
+        usual: dict[str, Any] = {"kv_heads": heads, "head_dim": max(hidden // heads, 1)}
+        model = specs.LLM(id="", name=name or "this model", **usual | shape)
+    else:
+        raise InputError("give a model, such as llama3-70b, or its shape: layers, hidden, heads and so on.")
+    if model.heads % model.kv_heads:
+        raise InputError(f"kv_heads ({model.kv_heads}) must divide heads ({model.heads}).")
+    if not model.experts and (stray := [key for key in shape if "expert" in key and shape[key]]):
+        raise InputError(f"{stray[0]} needs experts, the number of routed experts in a layer.")
+    return model
+
+
+def _layout(row: Row, system: specs.System) -> Layout:
+    """All but the micro-batch and the virtual stages."""
+    settings: dict[str, Any] = {}
+    for name, default in vars(Layout()).items():
+        if name in ("micro_batch", "virtual_stages") or not row.text(name, ""):
+            continue
+        if isinstance(default, bool):
+            settings[name] = columns.flag(row, name, default)
+        elif name == "bucket_size":
+            settings[name] = columns.size_in(row, name)
+        else:
+            settings[name] = {int: row.whole, float: row.number, str: row.text}[type(default)](name)
+    tp, pp, cp = (whole_number(settings.get(axis, 1), axis) for axis in ("tp", "pp", "cp"))
+    gpus, nodes, per_node = (row.whole(column, None) for column in ("gpus", "nodes", "gpus_per_node"))
+    if gpus is None and nodes is None:
+        gpus = tp * pp * cp * row.whole("dp") if "dp" in settings else row.whole("gpus")
+    if nodes is not None or per_node is not None:
+        nodes, per_node = spread(system, gpus, nodes, per_node)
+        gpus = nodes * per_node
+        if per_node > system.gpus_per_node or (nodes > 1 and per_node < system.gpus_per_node):
+            raise InputError(
+                f"gpus_per_node is {per_node}, but a run fills {system.name}'s nodes of {system.gpus_per_node}."
+            )
+    settings.setdefault("dp", max(whole_number(gpus, "gpus") // (tp * pp * cp), 1))
+    layout = Layout(**settings)
+    if gpus != layout.gpus:
+        raise InputError(f"tp × pp × cp × dp is {layout.gpus:,}, but gpus is {gpus:,}.")
+    return layout
+
+
+def _choices(row: Row, job: Job, layout: Layout) -> list[Layout]:
+    share, layers = -(-job.global_batch // layout.dp), job.model.layers
+    micro_batch, rounds = row.whole("micro_batch", None), row.whole("virtual_stages", None)
+    if (passes := row.whole("micro_batches", None)) is not None:
+        micro_batch = -(-share // whole_number(passes, "micro_batches")) if micro_batch is None else micro_batch
+        if -(-share // whole_number(micro_batch, "micro_batch")) != passes:
+            raise InputError(
+                f"a replica's {share:,} sequences do not make {passes:,} micro_batches of {micro_batch:,}."
+            )
+    if layout.pp == 1 or (rounds is None and layout.schedule == "gpipe"):
+        rounds = 1
+    least = replace(
+        layout, micro_batch=1 if micro_batch is None else micro_batch, virtual_stages=1 if rounds is None else rounds
+    )
+    check_possible(job, least)
+    choices = [
+        replace(layout, micro_batch=size, virtual_stages=each)
+        for size in (divisors(share) if micro_batch is None else [micro_batch])
+        for each in (range(1, (layers + 2) // layout.pp + 1) if rounds is None else [rounds])
+        if each == 1 or (share // size % layout.pp == 0 and (rounds or splits_layers(layers, layout.pp, each)))
+    ]
+    return choices or [least]
+
+
+@dataclass(frozen=True, eq=False)
+class Refit:
+    """New constants, and each run's predicted over measured time: with its source in the fit, and left out."""
+
+    constants: StepConstants
+    sources: NDArray[np.str_]
+    in_sample: Floats  # NaN for a run that was held out
+    left_out: Floats  # NaN for the fitted runs, where there is only one source of them
+    ranges: dict[str, dict[str, list[float]]]
+
+    def write(self, path: Path | None = None) -> Path:
+        """Save the constants: over the package's own, unless given a path."""
+        packaged = Path(__file__).parents[1] / CONSTANTS_FILE
+        document = tomlkit.parse(packaged.read_text(encoding="utf-8"))
+        for name, value in asdict(self.constants).items():
+            document["constants"][name]["value"] = value  # type: ignore[index, unused-ignore]
+        document["ranges"] = self.ranges
+        path = path or packaged
+        write_whole(path, tomlkit.dumps(document))
+        toml.packaged.cache_clear()
+        return path
+
+    def __str__(self) -> str:
+        def errors(ratios: Floats, rows: NDArray[np.bool_]) -> str:
+            if not (rows := rows & np.isfinite(ratios)).any():
+                return f"{'-':>16}"
+            median, worst_tenth = columns.site_quantiles(np.abs(ratios[rows] - 1), self.sources[rows], (0.5, 0.9))
+            return f"{f'{median:.1%} / {worst_tenth:.1%}':>16}"
+
+        groups = {printable(str(source)): self.sources == source for source in np.unique(self.sources)}
+        lines = [f"{name:22}{value:g}" for name, value in asdict(self.constants).items()]
+        lines += ["", f"{'error, median / p90':22}{'runs':>5}{'in sample':>16}{'source left out':>16}"]
+        for name, rows in [*groups.items(), ("all fitted", np.isfinite(self.in_sample))]:
+            lines.append(f"{name:22}{rows.sum():5}{errors(self.in_sample, rows)}{errors(self.left_out, rows)}")
+        lines += ["", "measured / modelled, least to most, for runs that the fit had not seen"]
+        for kind, found in self.ranges.items():
+            lines += [f"{f'{kind}, {name}':22}{least:.2f} to {most:.2f}" for name, (least, most) in found.items()]
+        return "\n".join(lines)
+
+
+def refit(table: Table) -> Refit:
+    """Fit to a table of runs that has a `step_s` column. Every `site` weighs the same, however many runs it has.
+
+    A run whose `held_out` is 1 is only scored.
+    """
+    measured = np.array([row.number("step_s") for row in table.rows])
+    if (measured <= 0).any():
+        raise table.rows[int(np.argmin(measured))].error("step_s must be more than zero.")
+    cases, sources = Cases(table), np.array([row.text("site", "") for row in table.rows])
+    held_out = np.array([columns.flag(row, "held_out", False) for row in table.rows])
+    if held_out.all():
+        raise InputError(f"{table.file}: every run is held_out, which leaves nothing to fit.")
+    weights = np.zeros(len(measured))
+    weights[~held_out] = _equal_sources(sources[~held_out])
+    constants = _fit(cases, measured, weights)
+    ratios = cases.times(constants) / measured
+    left_out, fitted_sources = np.where(held_out, ratios, np.nan), set(sources[~held_out])
+    for source in fitted_sources if len(fitted_sources) > 1 else ():
+        unseen = sources == source
+        left_out[unseen] = (cases.times(_fit(cases, measured, weights * ~unseen)) / measured)[unseen]
+    scored = np.flatnonzero(np.isfinite(left_out))
+    found = ranges([cases.runs[at] for at in scored], sources[scored].tolist(), 1 / left_out[scored])
+    return Refit(constants, sources, np.where(held_out, np.nan, ratios), left_out, found)
+
+
+def _equal_sources(sources: NDArray[np.str_]) -> Floats:
+    _, source, runs = np.unique(sources, return_inverse=True, return_counts=True)
+    return np.asarray(1 / runs[source], dtype=float)
+
+
+def _fit(cases: Cases, measured: Floats, weights: Floats) -> StepConstants:
+    from scipy.optimize import least_squares
+
+    entries = stored()["constants"]
+    least, expected, most = (
+        np.array([each[key] for each in entries.values()]) for key in ("least", "expected", "most")
+    )
+    start = (expected - least) / (most - least)
+
+    def constants(position: Floats, digits: int = 17) -> StepConstants:
+        values = least + position * (most - least)
+        return StepConstants(
+            **{name: float(f"{value:.{digits}g}") for name, value in zip(entries, values, strict=True)}
+        )
+
+    def residuals(position: Floats) -> Floats:
+        errors = np.log(cases.times(constants(position)) / measured) / _NOISE
+        # Soft L1, applied here so that it spares the pull towards the expected values.
+        softened = np.sign(errors) * np.sqrt(2 * (np.sqrt(1 + errors**2) - 1))
+        return np.concatenate([softened * np.sqrt(_RUNS_PER_SOURCE * weights), (position - start) / _PRIOR_WIDTH])
+
+    return constants(least_squares(residuals, start, bounds=(0, 1), diff_step=1e-4, ftol=1e-3).x, digits=3)
