@@ -1,5 +1,6 @@
 """The manual's and the README's examples are run as printed, and any output that they show is compared."""
 
+import ast
 import gzip
 import os
 import re
@@ -77,11 +78,21 @@ def with_examples(find):
 
 
 @with_examples(lambda page: blocks(page, "python"))
-def test_python_examples_run(page, readers_files):
-    names = {"__name__": "__main__", **readers_files}
+def test_python_examples_run_and_give_what_is_shown(page, readers_files, capsys):
+    """A line that ends in `# gives X` must give just that. No other may give, or print, a number that is not finite."""
+    names, compared = {"__name__": "__main__", **readers_files}, 0
     for block in blocks(page, "python"):
-        exec(compile(block, str(page), "exec"), names)
-    assert any(getattr(value, "__name__", "").startswith("coursekit.") for value in names.values())
+        for statement in ast.parse(block).body:
+            if not isinstance(statement, ast.Expr):
+                exec(compile(ast.Module([statement], []), str(page), "exec"), names)
+                continue
+            value = eval(compile(ast.Expression(statement.value), str(page), "eval"), names)
+            shown = capsys.readouterr().out.strip() if value is None else repr(value)
+            assert not re.search(r"\b(nan|inf)\b", shown), ast.unparse(statement)
+            if promised := block.splitlines()[statement.end_lineno - 1].partition("# gives ")[2]:
+                assert shown == promised, ast.unparse(statement)
+                compared += 1
+    assert 0 < compared == sum(block.count("# gives ") for block in blocks(page, "python"))
 
 
 @with_examples(commands)

@@ -1,6 +1,6 @@
 """Lay a planned tree out in an illustrative machine room, and count its cables of each medium (chapter 14).
 
-Lengths are in metres.
+Lengths are in metres. Racks stand in rows, and a switch in the middle of what it serves, taking no space.
 """
 
 import math

@@ -67,9 +67,8 @@ def test_a_damaged_fit_is_refused(tmp_path, monkeypatch, text):
 
 
 def test_the_manual_shows_the_current_errors(project):
-    assert (
-        cases.accuracy_report(constants.current_fit().accuracy) in (project / "book/manual/predicting.md").read_text()
-    )
+    bands = [group for group in constants.current_fit().accuracy if group.kind == "band"]
+    assert cases.accuracy_report(bands) in (project / "book/manual/predicting.md").read_text()
 
 
 @pytest.mark.corpus

@@ -1,6 +1,7 @@
 """The closed form against the timeline that it sums up."""
 
 from dataclasses import replace
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 
 from coursekit import specs, training
 from coursekit.training import Job, Layout
-from coursekit.training.batch import Batch
+from coursekit.training.batch import Batch, distinct
 from coursekit.training.costs import fitted
 from coursekit.training.critical_path import step_times
 from coursekit.training.pipeline import Split
@@ -27,13 +28,21 @@ JOBS = [
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("job", "gpus"), JOBS, ids=[job.model.id for job, _ in JOBS])
-def test_the_ten_best_and_a_sample_of_the_rest_agree_within_two_per_cent(job, gpus):
+def test_the_best_layouts_and_one_of_every_kind_agree_with_the_timeline(job, gpus):
     batch = contenders(job, gpus, {})[0]
-    quick = np.flatnonzero(batch.micro_batches * batch.layers < 4000)
-    layouts = [step.layout for step in training.plan(job, gpus).steps[:10]]
-    layouts += [batch.layout(row) for row in np.random.default_rng(0).choice(quick, 15)]
-    played = [training.timeline(job, layout).time for layout in layouts]
-    assert step_times(Batch.of([(job, layout) for layout in layouts]), fitted()) == pytest.approx(played, rel=0.02)
+    batch = batch[np.random.default_rng(0).permutation(len(batch))]
+    # No kind is left out for being slow to play, but a quick one stands for it where there is one.
+    batch = batch[np.argsort(batch.micro_batches * batch.layers > 1500, kind="stable")]
+    kinds = batch.zero_stage, batch.recompute, batch.pp > 1, batch.virtual_stages > 1, batch.replicas > 1, batch.ep > 1
+    layouts = [batch.layout(row) for row in distinct(*kinds)[0]]
+    layouts += [step.layout for step in training.plan(job, gpus).steps[:3]]
+    played = np.array([training.timeline(job, layout).time for layout in layouts])
+    errors = np.abs(step_times(Batch.of([(job, layout) for layout in layouts]), fitted()) / played - 1)
+    interleaved = np.array([layout.virtual_stages > 1 for layout in layouts])
+    assert {(layout.zero_stage, layout.virtual_stages > 1) for layout in layouts} == set(product(range(4), (0, 1)))
+    assert errors[interleaved].max() < 0.02
+    assert errors[~interleaved].max() < 0.005
+    assert np.median(errors) < 0.001
 
 
 @pytest.mark.slow

@@ -29,16 +29,16 @@ _MOST_TRANSFERS = 10_000_000
 ALGORITHMS: Mapping[str, tuple[str, ...]] = MappingProxyType(
     {
         "ring": _HALVES + _ROOTED,
-        "bidirectional_ring": _HALVES + _ROOTED,
-        "direct": (*_HALVES, "alltoall"),
-        "pairwise": ("alltoall",),
-        "binomial_tree": ("all_reduce", *_ROOTED),
-        "double_binary_tree": ("all_reduce", *_ROOTED),
-        "recursive_doubling": ("all_reduce", "all_gather"),
-        "halving_doubling": _HALVES,
-        "hierarchical": SCHEDULED,
-        "torus": (*_HALVES, "alltoall"),
-        "switch": _HALVES + _ROOTED,
+        "bidirectional_ring": _HALVES + _ROOTED,  # half of the data goes each way round
+        "direct": (*_HALVES, "alltoall"),  # everyone sends to everyone at once
+        "pairwise": ("alltoall",),  # in round k, each rank sends to the one k further on
+        "binomial_tree": ("all_reduce", *_ROOTED),  # the whole buffer at each level
+        "double_binary_tree": ("all_reduce", *_ROOTED),  # two complementary trees, with half of the data each
+        "recursive_doubling": ("all_reduce", "all_gather"),  # partners at doubling distances swap all that they have
+        "halving_doubling": _HALVES,  # they swap half of what is left
+        "hierarchical": SCHEDULED,  # inside each domain, and then between domains
+        "torus": (*_HALVES, "alltoall"),  # one axis at a time, the last first
+        "switch": _HALVES + _ROOTED,  # the switches add and copy
     }
 )
 
