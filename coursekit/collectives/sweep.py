@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
-from pydantic import BaseModel, NonNegativeInt, ValidationError
 
 from coursekit.collectives import costs
 from coursekit.collectives.costs import canonical_name
@@ -99,7 +98,8 @@ class Sweep:
         return replace(self, sizes=self.sizes[keep], times=self.times[keep])
 
 
-class _StoredSweep(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class _StoredSweep:
     origin: Origin
     collective: str | None = None
     ranks: int | None = None
@@ -108,29 +108,33 @@ class _StoredSweep(BaseModel):
     source: str = ""
     stated_bus_factor: float | None = None
     complete: bool = True
-    wrong: NonNegativeInt = 0
+    wrong: int = 0
     sizes_bytes: list[int]
     times_s: list[float]
 
 
-class _Half(BaseModel):
-    wrong: NonNegativeInt | None = None
+@dataclass(frozen=True, kw_only=True)
+class _StoredHalf:
+    wrong: int | None = None
 
 
-class _Row(BaseModel):
-    out_of_place: _Half = _Half()
-    in_place: _Half = _Half()
+@dataclass(frozen=True, kw_only=True)
+class _StoredRow:
+    out_of_place: _StoredHalf = _StoredHalf()
+    in_place: _StoredHalf = _StoredHalf()
 
 
-class _Details(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class _Details:
     """What `coursekit bench` says of the whole run."""
 
     complete: bool = True
-    wrong: NonNegativeInt = 0
-    rows: list[_Row] = []
+    wrong: int = 0
+    rows: tuple[_StoredRow, ...] = ()
 
 
-class _StoredFile(BaseModel):
+@dataclass(frozen=True, kw_only=True)
+class _StoredFile:
     format: Literal["coursekit-sweeps"]
     version: Literal[1]
     details: _Details = _Details()
@@ -139,7 +143,7 @@ class _StoredFile(BaseModel):
 
 def sweeps_to_json(sweeps: Iterable[Sweep], *, details: Mapping[str, Any] | None = None) -> str:
     """The text of a sweeps file. `details` records how they were made: `complete` and `wrong` hold for them all."""
-    fields = _StoredSweep.model_fields
+    fields = _StoredSweep.__annotations__
     stored = [
         {name: value for name, value in vars(sweep).items() if name in fields and (name, value) not in _LEFT_OUT}
         | {"sizes_bytes": [round(size) for size in sweep.sizes], "times_s": sweep.times.tolist()}
@@ -151,6 +155,8 @@ def sweeps_to_json(sweeps: Iterable[Sweep], *, details: Mapping[str, Any] | None
 
 def sweeps_from_json(text: str) -> list[Sweep]:
     """The sweeps in the text of a sweeps file."""
+    from pydantic import TypeAdapter, ValidationError  # slow to import, and the models need none of it
+
     try:
         document = json.loads(text.lstrip("\ufeff"))
     except json.JSONDecodeError as error:
@@ -165,7 +171,7 @@ def sweeps_from_json(text: str) -> list[Sweep]:
             "Upgrade coursekit."
         )
     try:
-        stored = _StoredFile.model_validate(document)
+        stored = TypeAdapter(_StoredFile).validate_python(document)
     except ValidationError as error:
         first = error.errors()[0]
         raise InputError(f"damaged sweeps file: {'.'.join(map(str, first['loc']))}: {first['msg']}.") from None
@@ -173,9 +179,11 @@ def sweeps_from_json(text: str) -> list[Sweep]:
 
 
 def _sweep(stored: _StoredSweep, run: _Details) -> Sweep:
-    fields = stored.model_dump()
-    in_rows = sum(half.wrong or 0 for row in run.rows for half in (row.out_of_place, row.in_place))
-    fields |= {"complete": stored.complete and run.complete, "wrong": max(stored.wrong, run.wrong, in_rows)}
+    fields = dict(vars(stored))
+    in_rows = [half.wrong or 0 for row in run.rows for half in (row.out_of_place, row.in_place)]
+    if min(stored.wrong, run.wrong, *in_rows) < 0:
+        raise InputError("damaged sweeps file: wrong: a count cannot be less than zero.")
+    fields |= {"complete": stored.complete and run.complete, "wrong": max(stored.wrong, run.wrong, sum(in_rows))}
     # Files without the field have the count only here, and only from torchrun.
     if stored.nodes is None and (said := re.search(r"(?:^|, )([1-9]\d{0,6}) nodes, ", stored.description)):
         fields["nodes"] = int(said[1])

@@ -24,7 +24,7 @@ MAX_NODES = 10_000_000
 _MOST_LEAVES = 64  # searched for the busiest; later leaves cut the groups at much the same places
 
 
-class Axis(NamedTuple):
+class MeshAxis(NamedTuple):
     """`count` ranks, each `stride` GPUs after the last."""
 
     stride: Numbers
@@ -77,10 +77,10 @@ def on_nodes(
         per_domain = used * (system.domain_size // size)
     else:
         per_domain = used / np.ceil(used / system.domain_size)
-    return _placed(system, nodes * used, used, per_domain, nodes * size, [Axis(size, nodes)], concurrent, placement)
+    return _placed(system, nodes * used, used, per_domain, nodes * size, [MeshAxis(size, nodes)], concurrent, placement)
 
 
-def along(system: System, gpus: Numbers, *axes: Axis, placement: str = "packed") -> Placement:
+def along(system: System, gpus: Numbers, *axes: MeshAxis, placement: str = "packed") -> Placement:
     """The group along one or two axes of a job on `gpus` GPUs, while all of its sibling groups run too."""
 
     def members_within(size: int) -> Numbers:
@@ -121,7 +121,7 @@ def _placed(
     per_node: Numbers,
     per_domain: Numbers,
     gpus: Numbers,
-    axes: list[Axis],
+    axes: list[MeshAxis],
     concurrent: bool,
     placement: str,
 ) -> Placement:
@@ -170,12 +170,12 @@ def _placed(
     )
 
 
-def _within(axis: Axis, gpus: float) -> Numbers:
+def _within(axis: MeshAxis, gpus: float) -> Numbers:
     """How many of an axis's ranks share a run of so many GPUs."""
     return np.clip(np.floor(gpus / axis.stride), 1, axis.count)
 
 
-def _climbing(system: System, gpus: Numbers, axes: list[Axis], placement: str) -> tuple[Numbers, Numbers]:
+def _climbing(system: System, gpus: Numbers, axes: list[MeshAxis], placement: str) -> tuple[Numbers, Numbers]:
     """The share of a leaf's traffic that must climb, in a ring and in an all-to-all."""
     network, size = system.network.filled(), system.gpus_per_node
     ports = network.nics_per_leaf or most_ports_down(network.radix, network.oversubscription)
@@ -183,7 +183,7 @@ def _climbing(system: System, gpus: Numbers, axes: list[Axis], placement: str) -
     leaf = ports * size / (1 if network.shape == "rails" else np.clip(system.nics_per_node, 1, size))
     # On the network, each GPU deals with its opposite number in the group's other domains.
     shared = [_within(axis, max(system.domain_size, size)) for axis in axes]
-    axes = [Axis(axis.stride * each, np.ceil(axis.count / each)) for axis, each in zip(axes, shared, strict=True)]
+    axes = [MeshAxis(axis.stride * each, np.ceil(axis.count / each)) for axis, each in zip(axes, shared, strict=True)]
     if placement == "scattered":
         domains, leaves = np.prod([axis.count for axis in axes], 0), np.ceil((system.nodes or np.inf) * size / leaf)
         return 1.0 * (domains > 1) * (leaves > 1), (domains - np.maximum(domains / leaves, 1)) / np.maximum(
@@ -192,15 +192,15 @@ def _climbing(system: System, gpus: Numbers, axes: list[Axis], placement: str) -
     if len(axes) == 1:
         return _cut_by_leaves(axes[0], gpus, leaf)
     # A ring over two axes goes round the inner one, and only then takes a step along the outer.
-    inner, outer = (Axis(*np.where(axes[0].stride <= axes[1].stride, *pair)) for pair in (axes, axes[::-1]))
+    inner, outer = (MeshAxis(*np.where(axes[0].stride <= axes[1].stride, *pair)) for pair in (axes, axes[::-1]))
     joined = inner.stride * inner.count == outer.stride
-    outer = Axis(*np.where(joined, (inner.stride, inner.count * outer.count), outer))
-    inner = Axis(inner.stride, np.where(joined, 1, inner.count))
+    outer = MeshAxis(*np.where(joined, (inner.stride, inner.count * outer.count), outer))
+    inner = MeshAxis(inner.stride, np.where(joined, 1, inner.count))
     (ring, alltoall), (outer_ring, outer_alltoall) = (_cut_by_leaves(axis, gpus, leaf) for axis in (inner, outer))
     return np.maximum(ring, outer_ring / inner.count), np.maximum(alltoall, outer_alltoall)
 
 
-def _cut_by_leaves(axis: Axis, gpus: Numbers, leaf: float) -> tuple[Numbers, Numbers]:
+def _cut_by_leaves(axis: MeshAxis, gpus: Numbers, leaf: float) -> tuple[Numbers, Numbers]:
     """The same, at the busiest leaf of a packed job, with `leaf` GPUs under each.
 
     `stride` groups lie interleaved in each block of the job. A leaf cuts at most two blocks, one at each of its ends.

@@ -48,7 +48,7 @@ FIGURES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class Family:
+class GpuFamily:
     """What the models need to know of a GPU's architecture. gpu_families.toml explains each field."""
 
     has_fp8: bool
@@ -60,9 +60,9 @@ class Family:
     fitted: bool
 
 
-def gpu_family(architecture: str) -> Family:
+def gpu_family(architecture: str) -> GpuFamily:
     known = toml.packaged("specs/gpu_families.toml")
-    return Family(**known["unknown"] | known.get(architecture, {}))
+    return GpuFamily(**known["unknown"] | known.get(architecture, {}))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -77,7 +77,7 @@ class Accelerator:
     architecture: str = ""  # such as "hopper"; empty where it is not known
 
     @property
-    def family(self) -> Family:
+    def family(self) -> GpuFamily:
         """What follows from its architecture."""
         return gpu_family(self.architecture)
 

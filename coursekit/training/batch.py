@@ -12,7 +12,7 @@ import numpy as np
 from coursekit import specs
 from coursekit.collectives.nccl.constants import Constants, constants_for
 from coursekit.collectives.nccl.model import least_time
-from coursekit.fabric.placement import Axis, Placement, along
+from coursekit.fabric.placement import MeshAxis, Placement, along
 from coursekit.quantities import Ints, Numbers
 from coursekit.training.job import ORDERED_AXES, ORDERS, RECOMPUTE, SCHEDULES, Job, Layout, describe
 
@@ -201,7 +201,7 @@ def distinct(*columns: Numbers) -> tuple[Ints, Ints]:
     return first, combination
 
 
-class Group:
+class Communicator:
     """The ranks that join in one collective, for each layout of a batch, while their sibling groups do the same."""
 
     def __init__(self, placement: Placement, mesh: Ints, constants: Constants) -> None:
@@ -221,7 +221,7 @@ class Group:
         return seconds
 
 
-class Groups:
+class Communicators:
     """Every group that communicates. Context-parallel ranks hold the same weights, so they count among the shards."""
 
     def __init__(self, batch: Batch) -> None:
@@ -230,16 +230,16 @@ class Groups:
         degree = {axis: getattr(each, axis) for axis in ORDERED_AXES}
         position = {axis: _POSITION[axis][each.order.astype(int)] for axis in ORDERED_AXES}
 
-        def axis(name: str) -> Axis:
+        def axis(name: str) -> MeshAxis:
             inner = [np.where(position[other] < position[name], degree[other], 1) for other in ORDERED_AXES]
-            return Axis(np.prod(inner, axis=0), degree[name])
+            return MeshAxis(np.prod(inner, axis=0), degree[name])
 
-        def group(*axes: Axis) -> Group:
-            return Group(along(batch.system, each.gpus, *axes, placement=batch.placement), mesh, constants)
+        def group(*axes: MeshAxis) -> Communicator:
+            return Communicator(along(batch.system, each.gpus, *axes, placement=batch.placement), mesh, constants)
 
         cp, stride, sharers = axis("cp"), axis("dp").stride, each.dp / each.replicas
         self.tp, self.cp, self.pp = group(axis("tp")), group(cp), group(axis("pp"))
-        self.ep = group(Axis(stride, each.ep))
-        self.shards = group(cp, Axis(stride, sharers))
-        self.expert_shards = group(cp, Axis(stride * each.ep, sharers / each.ep))
-        self.replicas = group(Axis(stride * sharers, each.replicas))
+        self.ep = group(MeshAxis(stride, each.ep))
+        self.shards = group(cp, MeshAxis(stride, sharers))
+        self.expert_shards = group(cp, MeshAxis(stride * each.ep, sharers / each.ep))
+        self.replicas = group(MeshAxis(stride * sharers, each.replicas))

@@ -14,7 +14,7 @@ import numpy as np
 from coursekit import specs, toml
 from coursekit.quantities import Numbers
 from coursekit.specs.hardware import gpu_family
-from coursekit.training.batch import VALUE_BYTES, Batch, Group, Groups
+from coursekit.training.batch import VALUE_BYTES, Batch, Communicator, Communicators
 from coursekit.training.memory import Weights
 from coursekit.training.pipeline import Split
 
@@ -147,7 +147,7 @@ class Kernels:
 
 
 @dataclass(frozen=True)
-class Message:
+class AxisTraffic:
     """Communication that the next piece of compute needs. It holds up compute for `stall` of its `seconds`."""
 
     axis: str
@@ -161,7 +161,7 @@ class Piece:
     """Some compute, and the exchanges that go with it."""
 
     compute: Numbers
-    exchanges: tuple[Message, ...] = ()
+    exchanges: tuple[AxisTraffic, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -252,7 +252,7 @@ def costs(batch: Batch, constants: StepConstants) -> Costs:
 class _Pricer:
     def __init__(self, batch: Batch, constants: StepConstants) -> None:
         self.batch, self.constants = batch, constants
-        self.groups, self.kernels = Groups(batch), Kernels(batch, constants)
+        self.groups, self.kernels = Communicators(batch), Kernels(batch, constants)
         self.weights, self.split = Weights.of(batch), Split(batch)
         self.bucket_size = batch.bucket
 
@@ -290,12 +290,12 @@ class _Pricer:
         full, core_again = 1.0 * batch.has("recompute", "full"), 1.0 - batch.has("recompute", "none")
         attention_again = full * attention.forward + (core_again - full) * attention.attention
 
-        def context(times: Numbers, beside: Numbers) -> Message:
+        def context(times: Numbers, beside: Numbers) -> AxisTraffic:
             stall = ring_stall(times * ring, beside, batch.cp, self.constants.contention)
-            return Message("cp", "keys and values", times * ring, stall)
+            return AxisTraffic("cp", "keys and values", times * ring, stall)
 
-        def experts(times: Numbers) -> Message:
-            return Message("ep", "all-to-all", times * dispatch_and_combine, times * dispatch_and_combine)
+        def experts(times: Numbers) -> AxisTraffic:
+            return AxisTraffic("ep", "all-to-all", times * dispatch_and_combine, times * dispatch_and_combine)
 
         forward = (
             Piece(attention.forward, (context(1, attention.attention), self._tp(tp_seconds, attention.matmul))),
@@ -322,10 +322,10 @@ class _Pricer:
         exchanges = (self._tp(tp_seconds / 2, 0.0),)
         return Block((Piece(work.forward, exchanges),), (Piece(work.backward, exchanges),), VALUE_BYTES * weights, sync)
 
-    def _tp(self, seconds: Numbers, matmul: Numbers) -> Message:
+    def _tp(self, seconds: Numbers, matmul: Numbers) -> AxisTraffic:
         # Overlapping kernels write straight into their peers' memory, which only a scale-up domain allows.
         beside = matmul * self.batch.tp_overlap * self.batch.sequence_parallel * ~self.groups.tp.leaves_domain
-        return Message(
+        return AxisTraffic(
             "tp", "activations", seconds, ring_stall(seconds, beside, self.batch.tp, self.constants.contention)
         )
 
@@ -335,7 +335,7 @@ class _Pricer:
         apart = self._time(group, "all_gather", size * halves) + self._time(group, "reduce_scatter", size * halves)
         return apart + self._time(group, "all_reduce", size * (1 - halves))
 
-    def _sync(self, weights: Numbers, shards: Group) -> Sync:
+    def _sync(self, weights: Numbers, shards: Communicator) -> Sync:
         """At stage 3 a block is one message. Below it, a block pays for its share of the buckets."""
         batch, size = self.batch, VALUE_BYTES * weights
         chunk = VALUE_BYTES * self.weights.held(self.split.chunk(np.minimum(batch.pp - 1, 1)))
@@ -351,5 +351,5 @@ class _Pricer:
         between_copies = self._time(self.groups.replicas, "all_reduce", message / batch.compression / shards.ranks)
         return replace(sync, replicate=size / np.maximum(message, 1) * between_copies)
 
-    def _time(self, group: Group, collective: str, size: Numbers) -> Numbers:
+    def _time(self, group: Communicator, collective: str, size: Numbers) -> Numbers:
         return self.constants.collective_slowdown * group.time(collective, size)

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 from coursekit import collectives, design, fabric, inference, specs, toml, training
 from coursekit.errors import InputError
-from coursekit.fabric.placement import Axis, along, on_nodes
+from coursekit.fabric.placement import MeshAxis, along, on_nodes
 from coursekit.spreadsheets import parse_table
-from coursekit.training.batch import Batch, Groups
+from coursekit.training.batch import Batch, Communicators
 from coursekit.training.runs import Cases
 from coursekit.units import GB
 
@@ -47,7 +47,7 @@ def groups_of(degrees, axes):
 
 
 def placed(system, degrees, axes, **how):
-    return along(system, math.prod(degrees), *(Axis(math.prod(degrees[:at]), degrees[at]) for at in axes), **how)
+    return along(system, math.prod(degrees), *(MeshAxis(math.prod(degrees[:at]), degrees[at]) for at in axes), **how)
 
 
 def network_time(topology, sources, destinations, size):
@@ -100,7 +100,7 @@ def test_a_layouts_shards_have_the_simulators_ring_in_every_order(data, order, d
     # A long reduce-scatter is all bandwidth, so the step model must slow by just what the simulator does.
     def seconds(system):
         job = training.Job("llama3-8b", system, global_batch=4, seq_len=64)
-        return Groups(Batch.of([(job, layout)])).shards.time("reduce_scatter", 1e15)[0]
+        return Communicators(Batch.of([(job, layout)])).shards.time("reduce_scatter", 1e15)[0]
 
     level = replace(system, network=replace(system.network, oversubscription=1))
     expected = simulated / ring_time(fabric.from_system(level), groups_of(degrees, axes), group)

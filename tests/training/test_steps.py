@@ -8,7 +8,7 @@ import pytest
 from coursekit import collectives, fabric, specs, training
 from coursekit.errors import InputError
 from coursekit.training import Job, Layout
-from coursekit.training.batch import Batch, Groups
+from coursekit.training.batch import Batch, Communicators
 from coursekit.training.job import RECOMPUTE
 
 LLAMA = Job("llama3-70b", "h100-sxm", global_batch=256, seq_len=8192)
@@ -90,7 +90,7 @@ def test_llama_3s_first_and_last_stage_are_a_layer_short():
     ],
 )
 def test_ranks_fill_nodes_in_order(system, layout, axis, where):
-    group = getattr(Groups(Batch.of([(replace(LLAMA, system=system), layout)])), axis)
+    group = getattr(Communicators(Batch.of([(replace(LLAMA, system=system), layout)])), axis)
     expected = collectives.predict("all_reduce", 1e8, system, concurrent=True, **where).time
     assert group.time("all_reduce", 1e8)[0] == pytest.approx(expected)
 
