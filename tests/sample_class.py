@@ -1,11 +1,16 @@
 """A class to grade: rosters, and notebooks as students might hand them in."""
 
 import csv
+import io
 import json
 import re
+import signal
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
+
+import pytest
 
 LABS = Path(__file__).parents[1] / "labs"
 
@@ -13,6 +18,24 @@ LABS = Path(__file__).parents[1] / "labs"
 def coursekit(*arguments, cwd, **options):
     command = [sys.executable, "-m", "coursekit", *map(str, arguments)]
     return subprocess.run(command, cwd=cwd, capture_output=True, text=True, **options)
+
+
+def coursekit_here(*arguments, cwd, env=None):
+    """The same in this process, which has already spent the seconds that the imports take."""
+    from coursekit.cli import main
+
+    out, err = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(out), redirect_stderr(err):
+        patch.chdir(cwd)
+        patch.setattr(sys, "argv", ["coursekit", *map(str, arguments)])
+        patch.setattr(signal, "signal", lambda *_: None)
+        for name, value in (env or {}).items():
+            patch.setenv(name, value)
+        with pytest.raises(SystemExit) as ended:
+            main()
+    return subprocess.CompletedProcess(
+        arguments, ended.value.code, *(each.buffer.getvalue().decode() for each in (out, err))
+    )
 
 
 def write_roster(path, keys):

@@ -1,5 +1,6 @@
 """A small course that uses every part of the source syntax."""
 
+import fcntl
 import json
 import os
 import shutil
@@ -7,6 +8,10 @@ import subprocess
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+
+import pytest
+
+from coursekit.publishing.__main__ import main
 
 CHAPTER = r"""---
 kernelspec: {name: python3}
@@ -166,16 +171,44 @@ from coursekit import units
 A kibibyte is {eval}`units.KiB` bytes.
 """
 
+GLOSSARY = """# Glossary
+
+**bandwidth**. Bytes a second. It is $1/\\beta$.
+[Ch. 1](../01-one.md)
+
+**bus bandwidth**, **busbw**. A "scaled" rate.
+[Ch. 1](../01-one.md)
+
+**NIC**. A card.
+[Ch. 1](../01-one.md#cards)
+
+**switch** (in a network). A box.
+[Ch. 1](../01-one.md)
+"""
+
+
 FILES = {
     "_toc.yml": (
         "format: jb-book\nroot: book/index\nchapters:\n- file: book/02-sample\n- file: labs/02-sample\n"
-        "- file: book/appendix/tables\n- file: book/manual/notes\n"
+        "- file: book/appendix/tables\n- file: book/01-one\n- file: book/03-three\n- file: book/appendix/glossary\n"
+        "- file: book/manual/notes\n"
     ),
-    "book/index.md": "# Sample course\n\nStart with [the chapter](02-sample.ipynb).\n",
-    "book/manual/notes.md": "# Notes\n\nA page of the manual.\n",
+    "book/index.md": "# Sample course\n\nStart with [the chapter](02-sample.ipynb), and a NIC.\n",
+    "book/01-one.md": "# One\n\n## Cards\n\nA NIC comes before **NICs** are defined. A *switch* too.\n",
+    "book/03-three.md": (
+        "# Three NICs\n\n`NIC`, $NIC$ and [NIC](index.md) switch to bus\nbandwidth on NICs. NIC.\n\n"
+        "## Sources\n\nOn bandwidth.\n"
+    ),
+    "book/appendix/glossary.md": GLOSSARY,
+    "book/manual/notes.md": "# Notes\n\nA page of the manual.\n\nIn 9 ms, 2 sends of `1 GB` reach 5 GB/s.\n",
     "book/source/02-sample.md": CHAPTER,
     "book/source/tables.md": TABLES,
     "labs/source/02-sample.md": LAB,
+}
+
+
+BROKEN_KERNEL = {
+    "kernels/python3/kernel.json": json.dumps({"argv": ["false"], "display_name": "Another", "language": "python"})
 }
 
 
@@ -192,9 +225,25 @@ def notebook(text):
     return json.dumps({"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 5})
 
 
-def write_course(root):
-    write_files(root, FILES)
-    shutil.copy(Path(__file__).parents[1] / "_config.yml", root)
+@contextmanager
+def shared_folder(tmp_path_factory, name):
+    """A folder that all of this run's workers share, and that they use one at a time."""
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / name
+    with folder.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield folder
+
+
+def generated_course(tmp_path_factory):
+    """With its notebooks, which are generated once in a run, and under settings that must make no difference."""
+    with shared_folder(tmp_path_factory, "sample-course") as root, pytest.MonkeyPatch.context() as patch:
+        if not root.exists():
+            shutil.copy(Path(__file__).parents[1] / "_config.yml", write_files(root, FILES))
+        patch.chdir(root)
+        patch.setenv("JUPYTER_PATH", str(write_files(tmp_path_factory.mktemp("jupyter"), BROKEN_KERNEL)))
+        patch.setenv("COURSEKIT_STRICT_CHECKS", "1")
+        assert main(["notebooks"]) == 0
     return root
 
 

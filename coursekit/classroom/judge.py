@@ -17,9 +17,9 @@ import cloudpickle
 
 from coursekit import exercises, runtime
 from coursekit.classroom.lab_notes import lab_notes
-from coursekit.classroom.link import DISTURBED, Link, LinkBroken, Remote
-from coursekit.classroom.outcomes import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, first_hidden_line
-from coursekit.classroom.worker import NO_DEADLINE, confined, fall_silent, run_each
+from coursekit.classroom.remote_calls import DISTURBED, Channel, ChannelBroken, Remote
+from coursekit.classroom.sandbox import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, first_hidden_line
+from coursekit.classroom.worker import NO_DEADLINE, confine, report_ready, run_each
 from coursekit.exercises import calling
 from coursekit.exercises.exercise import Answer
 from coursekit.runtime import running
@@ -35,10 +35,10 @@ class _NotPassed(Exception):
 class _GradingLab:
     """The `lab` of a check cell: the student's own numbers, but checks on inputs that they have not seen."""
 
-    def __init__(self, number: int, attempt: Attempt) -> None:
-        self._make_own = partial(exercises.lab, number, seed=attempt.seed)
-        self._near_misses = lab_notes(number).credit
-        self._own, self._hidden = self._make_own(), exercises.lab(number, seed=attempt.hidden_seed)
+    def __init__(self, attempt: Attempt) -> None:
+        self._make_own = partial(exercises.lab, attempt.lab, seed=attempt.seed)
+        self._near_misses = lab_notes(attempt.lab).credit
+        self._own, self._hidden = self._make_own(), exercises.lab(attempt.lab, seed=attempt.hidden_seed)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._own, name)
@@ -57,17 +57,17 @@ class _GradingLab:
             raise _NotPassed(Outcome(mistake=verdict.mistake or "unsolved", feedback=feedback))
 
 
-def judge(number: int, attempt: Attempt, link: Link) -> Outcome:
+def judge(attempt: Attempt, channel: Channel) -> Outcome:
     calling.fix_random_numbers()
-    answers, errors = link.ask("define", attempt.answer, attempt.names, attempt.seed)
+    answers, errors = channel.ask("define", attempt.lab, attempt.answer, attempt.names, attempt.seed)
     if answers.keys() != set(attempt.names):
         return Outcome(mistake="error", feedback="\n".join(["Your function could not be defined.", *errors]))
-    link.names = {name: answers[name] for name in attempt.names}
-    link.names |= {"__name__": "__main__", "lab": _GradingLab(number, attempt)}
-    running.elsewhere = partial(_run_beside_the_answer, link)
-    run_each(attempt.setting, link.names)  # its errors would quote the instructor's code
-    outcome = _check(attempt.check, link.names)
-    if link.ask("is_as_installed") is not True:
+    channel.names = {name: answers[name] for name in attempt.names}
+    channel.names |= {"__name__": "__main__", "lab": _GradingLab(attempt)}
+    running.elsewhere = partial(_run_beside_the_answer, channel)
+    run_each(attempt.setting, channel.names)  # its errors would quote the instructor's code
+    outcome = _check(attempt.check, channel.names)
+    if channel.ask("is_as_installed") is not True:
         return _TAMPERED
     if outcome.mistake == "error" and errors:
         return Outcome(mistake="error", feedback="\n".join([outcome.feedback, *errors]))
@@ -87,7 +87,7 @@ def _check(code: str, names: dict[str, Any]) -> Outcome:
     except _NotPassed as failure:
         outcome: Outcome = failure.args[0]
         return outcome
-    except LinkBroken:
+    except ChannelBroken:
         raise
     except BaseException as error:  # as pytest's failures are
         return _failure(error, code)
@@ -116,7 +116,7 @@ def _failure(error: BaseException, code: str) -> Outcome:
     return Outcome(mistake=mistake, feedback=f"The test ended with {type(error).__name__}: {error}")
 
 
-class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _GapPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Leaves a numbered gap for each of the student's objects, which are already at the other end."""
 
     gaps: list[Remote]
@@ -128,32 +128,33 @@ class _CallPickler(cloudpickle.Pickler):  # type: ignore[misc]
         return len(self.gaps) - 1
 
 
-def _run_beside_the_answer(link: Link, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
-    pickler = _CallPickler(call := io.BytesIO())
+def _run_beside_the_answer(channel: Channel, function: Callable[..., Any], *args: Any, **options: Any) -> Any:
+    pickler = _GapPickler(call := io.BytesIO())
     pickler.gaps = []
     pickler.dump((function, args))
     _, placement = running.choose_ranks(options["ranks"], options["emulate"])
-    results = link.ask("run", call.getvalue(), tuple(pickler.gaps), options)
+    results = channel.ask("run", call.getvalue(), tuple(pickler.gaps), options)
     is_whole = type(results) is runtime.Results and type(results._values) is tuple and len(results) == placement.ranks
     if not is_whole or isinstance(results.timeline, runtime.Timeline) != (options["emulate"] is not None):
         raise runtime.RunError("what came back is not the results of the ranks.")
     return results
 
 
-def main(number: int, memory: int) -> None:
+def main(labs: list[int], memory: int) -> None:
     """Each request is an attempt, followed by the connection to its student's process."""
-    supervisor = confined(memory)
+    supervisor = confine(memory)
     calling.DEADLINE = NO_DEADLINE
-    exercises.lab(number)
-    fall_silent(supervisor)
+    for lab in labs:
+        exercises.lab(lab)
+    report_ready(supervisor)
     while True:
         attempt = Attempt(**json.loads(supervisor.recv_bytes()))
         with Connection(recv_handle(supervisor)) as connection:
-            link = Link(connection)
+            channel = Channel(connection)
             try:
-                outcome = judge(number, attempt, link)
-            except (LinkBroken, Exception):
+                outcome = judge(attempt, channel)
+            except (ChannelBroken, Exception):
                 outcome = Outcome(mistake="crash", feedback=DISTURBED)
-        if link.fault:
-            outcome = Outcome(mistake="crash", feedback=link.fault)
+        if channel.fault:
+            outcome = Outcome(mistake="crash", feedback=channel.fault)
         supervisor.send_bytes(json.dumps(asdict(outcome) | {"feedback": outcome.feedback[:MOST_FEEDBACK]}).encode())

@@ -1,6 +1,5 @@
 """An instructor's notes on each lab, from `notes/`, joined with the points and titles in the lab itself."""
 
-import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
@@ -10,6 +9,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from coursekit.errors import InputError
 from coursekit.materials import course_folder
+from coursekit.publishing.files import Cell, read_notebook
+from coursekit.publishing.learner_copy import exercise_id, is_graded, role
 from coursekit.specs import toml
 
 _FOLDER = Path(__file__).with_name("notes")
@@ -27,11 +28,11 @@ class LikelyMistake(_Table):
 
 
 class Criterion(_Table):
-    points: float = Field(gt=0)
+    points: int | float = Field(gt=0)
     text: str = Field(alias="for")
 
 
-class Task(NamedTuple):
+class LabExercise(NamedTuple):
     title: str
     points: float
     written: bool
@@ -50,19 +51,12 @@ class LabNotes(_Table):
 
     @property
     def notebook(self) -> Path:
-        return next((course_folder() / "labs").glob(f"{self.number:02}-*.ipynb"))
+        if path := next((course_folder() / "labs").glob(f"{self.number:02}-*.ipynb"), None):
+            return path
+        raise InputError(f"lab {self.number} is missing. Restore it from git, or install the course again.")
 
-    def tasks(self) -> dict[str, Task]:
-        """The lab's exercises by id, in order."""
-        cells = json.loads(self.notebook.read_bytes())["cells"]
-        text = "\n".join("".join(cell["source"]) for cell in cells)
-        titles = dict(re.findall(r"^#+ Exercise ([\d.]+): (.+)", text, re.MULTILINE))
-        tasks = {}
-        for cell in cells:
-            if (grading := cell["metadata"].get("nbgrader", {})).get("grade"):
-                exercise = cell["metadata"]["coursekit"]["exercise"]
-                tasks[exercise] = Task(titles[exercise], grading["points"], cell["cell_type"] == "markdown")
-        return tasks
+    def tasks(self) -> dict[str, LabExercise]:
+        return graded_exercises(read_notebook(self.notebook)["cells"])
 
     def aims(self) -> str:
         return "\n".join(f"- {objective}" for objective in self.objectives)
@@ -112,6 +106,19 @@ def overview() -> str:
         needs = (", ".join(map(str, numbers)) for numbers in (notes.after_chapters, notes.after_labs))
         rows.append((str(notes.number), str(notes.minutes), *needs, f"{checked:g}", f"{written:g}"))
     return _table(("Lab", "Minutes", "After chapters", "After labs", "Checked points", "Written points"), rows)
+
+
+def graded_exercises(cells: list[Cell]) -> dict[str, LabExercise]:
+    """A lab's exercises by id, in order."""
+    prose = "\n".join(cell["source"] for cell in cells if cell["cell_type"] == "markdown")
+    titles = dict(re.findall(r"^#+ Exercise ([\w.]+)[:.] +(.+)", prose, re.MULTILINE))
+    return {
+        exercise_id(cell): LabExercise(
+            titles.get(exercise_id(cell), ""), cell["metadata"]["nbgrader"]["points"], role(cell) == "written"
+        )
+        for cell in cells
+        if is_graded(cell)
+    }
 
 
 def _named(mistake: str | None) -> str:

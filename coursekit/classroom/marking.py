@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice, starmap
 
-from coursekit.classroom.assignment import Assignment, Cell, Question, exercise_id, role
-from coursekit.classroom.outcomes import Attempt, Outcome
-from coursekit.classroom.programs import Cells, Program, Reading, program
-from coursekit.classroom.statements import Statement, statements
-from coursekit.classroom.student_code import StudentCode
+from coursekit.classroom.assignment import Assignment, Question
+from coursekit.classroom.sandbox import Attempt, Outcome
+from coursekit.classroom.student_code import Cells, Program, Reading, Statement, StudentCode, program, statements
+from coursekit.publishing.files import Cell
+from coursekit.publishing.learner_copy import exercise_id, role
 
 MOST_READINGS = 6  # of one answer by its names, before the notebook is replayed
 
@@ -47,7 +47,7 @@ class Mark:
 class Marker:
     def __init__(self, assignment: Assignment, *, may_replay: bool = True) -> None:
         """A replay runs cells that no answer needs, which outside a sandbox could change the user's files."""
-        self._may_replay = may_replay
+        self._lab, self._may_replay = assignment.lab, may_replay
         self.questions = [question for question in assignment.questions if not question.is_written]
         code = [cell for cell in assignment.master["cells"] if cell["cell_type"] == "code"]
         parsed = [(cell, statements(cell["source"])) for cell in code]
@@ -164,11 +164,16 @@ class Marker:
     ) -> Outcome:
         if any(map(_REACHES_THE_CHECKS.search, answer)):
             return Outcome(mistake="uses-the-checks", feedback="Your answer reaches into the course's own checks.")
-        names, setting = tuple(self.asks_for(question)), self._settings[question.id].code
-        check = question.cell["source"]
-        return run(
-            Attempt(answer=answer, names=names, setting=setting, check=check, seed=seeds[0], hidden_seed=seeds[1])
+        attempt = Attempt(
+            lab=self._lab,
+            answer=answer,
+            names=tuple(self.asks_for(question)),
+            setting=self._settings[question.id].code,
+            check=question.cell["source"],
+            seed=seeds[0],
+            hidden_seed=seeds[1],
         )
+        return run(attempt)
 
     def _with_causes(self, mark: Mark, answer: _Code, chosen: _Choice, earlier: dict[str, Mark]) -> Mark:
         """Point to an earlier answer that this one calls and that failed, since that is where to look first."""

@@ -7,23 +7,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from coursekit.classroom.assignment import assignment_of, stock_master
-from coursekit.classroom.files import MOST_FILE_BYTES
+from coursekit.classroom.inbox import MOST_FILE_BYTES
+from coursekit.classroom.lab_notes import lab_notes
 from coursekit.classroom.marking import Marker
-from coursekit.classroom.outcomes import Outcome
-from coursekit.classroom.remembering import remembering
-from coursekit.classroom.sandbox import sandbox_command
-from coursekit.classroom.statements import statements
-from coursekit.classroom.submission import Submission, parse_submission
-from coursekit.classroom.supervisor import Limits, Supervisor
-from coursekit.classroom.written import written_answer
+from coursekit.classroom.sandbox import Limits, Outcome, Supervisor, cached, sandbox_command
+from coursekit.classroom.student_code import statements
+from coursekit.classroom.submission import Submission, parse_submission, written_answer
 from coursekit.errors import InputError
 from coursekit.textfiles import display_name, too_large
 
-_REMEMBERED = ".progress"
+_CACHE = ".progress"
 
 
 @dataclass(frozen=True)
-class Standing:
+class LabProgress:
     """One notebook. `trouble` is why it could not be checked."""
 
     path: Path
@@ -32,10 +29,10 @@ class Standing:
     trouble: str = ""
 
 
-def progress(folder: Path, only_lab: int | None = None) -> Iterator[Standing]:
+def progress(folder: Path, only_lab: int | None = None) -> Iterator[LabProgress]:
     """Each lab in `folder` or its `labs/`, under any name. A check is run again only if its answer has changed."""
     if only_lab is not None:
-        stock_master(only_lab)  # refuses a lab that does not exist
+        lab_notes(only_lab)  # refuses a lab that does not exist
     is_empty, sandbox = True, None
     with suppress(InputError):  # the notebooks are the learner's own, so they may run without one
         sandbox = sandbox_command([])
@@ -44,11 +41,11 @@ def progress(folder: Path, only_lab: int | None = None) -> Iterator[Standing]:
             notebook = _read(path)
             if notebook.lab is None or only_lab not in (None, notebook.lab):
                 continue
-            standing = _check(path, notebook.lab, notebook, folder / _REMEMBERED, sandbox)
+            found = _check(path, notebook.lab, notebook, folder / _CACHE, sandbox)
         except InputError as error:
-            standing = Standing(path, trouble=str(error))
+            found = LabProgress(path, trouble=str(error))
         is_empty = False
-        yield standing
+        yield found
     if is_empty:
         wanted = "labs" if only_lab is None else f"lab {only_lab}"
         raise InputError(f"{display_name(folder)} has no {wanted}. Name the folder that `coursekit start` made.")
@@ -63,13 +60,13 @@ def _read(path: Path) -> Submission:
         raise InputError(str(error.strerror)) from None
 
 
-def _check(path: Path, lab: int, notebook: Submission, remembered: Path, sandbox: list[str] | None) -> Standing:
+def _check(path: Path, lab: int, notebook: Submission, cache: Path, sandbox: list[str] | None) -> LabProgress:
     assignment, seed, limits = assignment_of(lab, stock_master(lab), {}), seed_of(notebook), Limits()
-    with Supervisor(lab, limits, sandbox=sandbox) as supervisor:
-        run = remembering(remembered / f"{assignment.name}.json", supervisor.run, limits)
+    with Supervisor([lab], limits, sandbox=sandbox) as supervisor:
+        run = cached(cache / f"{assignment.name}.json", supervisor.run, limits)
         marks = Marker(assignment, may_replay=bool(sandbox)).mark(notebook.cells, run, seeds=(seed, seed))
     written = [question for question in assignment.questions if question.is_written]
-    return Standing(
+    return LabProgress(
         path,
         code={exercise: mark.outcome for exercise, mark in marks.items()},
         written={each.id: written_answer(notebook, assignment, each).is_answered for each in written},

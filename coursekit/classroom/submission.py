@@ -1,19 +1,29 @@
-"""One student's notebook, reduced to what grading reads. Nothing else in the file is kept or trusted."""
+"""One student's notebook, reduced to what grading reads, and the written answers in it.
 
-import hashlib
+Nothing else in the file is kept or trusted.
+"""
+
 import json
 import re
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-from coursekit.classroom.assignment import Cell
+from coursekit.classroom.assignment import Assignment, Question
 from coursekit.errors import InputError
 from coursekit.exercises.verdicts import printed_verdicts
-from coursekit.publishing.cells import plain_id
+from coursekit.publishing.files import Cell, digest
+from coursekit.publishing.learner_copy import plain_id, role
 from coursekit.textfiles import decoded, tidy
 
 MOST_CELLS = 2_000
 MOST_CHARACTERS = 1_000_000  # in all of the cells' sources
+
+_INVITATION = re.compile(r"\*\*Your answer to [\w.]+\*\*|\*In the notebook, double-click here and write it\.\*")
+_LINK_TARGET = re.compile(r"\]\([^()\s]*\)")  # which Colab's copy rewrites
+_PROSE_IN_CODE = re.compile(r"""\A\s*["']|^\s*#|(?:[^\W\d]+[,.;:]? ){5}""", re.MULTILINE)
+_TELLING_LINE = 15  # characters: a shorter line may be the same as one of the course's by chance
+_LEAST_SHARED_WORDS = 3  # with the question and its model answer, for a note to be on their subject
+_LONG_NOTE = 200  # characters: too much to pass over, whatever its words or its language
 
 
 @dataclass(frozen=True)
@@ -25,7 +35,7 @@ class Submission:
     @property
     def digest(self) -> str:
         """The same for two files that differ only in their outputs."""
-        return hashlib.sha256(json.dumps([cell["source"] for cell in self.cells]).encode()).hexdigest()[:16]
+        return digest([cell["source"] for cell in self.cells])
 
 
 def parse_submission(content: bytes) -> Submission:
@@ -87,3 +97,75 @@ def _within(value: Any, *keys: str) -> Any:
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
     return value
+
+
+class WrittenAnswer(NamedTuple):
+    """`text` waits for a marker. Unless `is_answered`, it only might be the answer. `notes` are about other things."""
+
+    text: str
+    is_answered: bool
+    notes: str = ""
+
+
+def written_answer(submission: Submission, assignment: Assignment, question: Question) -> WrittenAnswer:
+    """What is in the answer's own cell, under the question, or under a line that names it."""
+    number, earlier = re.escape(question.id), assignment.master["metadata"]["coursekit"].get("earlier_lines", ())
+    given = {*earlier, *(line for cell in assignment.master["cells"] for line in lines_of(cell))}
+    heading = re.compile(rf"^#+ Exercise {number}[:.] ", re.MULTILINE)
+    answers, notes, is_under_question = [], [], False
+    for cell in submission.cells:
+        is_its_cell = cell["metadata"]["nbgrader"]["grade_id"] == question.cell["id"]
+        if is_its_cell or f"Your answer to {question.id}." in cell["source"][:60]:
+            answers.append(_INVITATION.sub("", cell["source"]).strip())
+            is_under_question = True
+            continue
+        text = _added(cell, given)
+        if heading.search(cell["source"]):
+            is_under_question = True
+        elif role(cell) or (cell["source"].strip() and not text):
+            is_under_question = False
+        if cell["cell_type"] == "code" and not _PROSE_IN_CODE.search(text):
+            continue
+        if is_under_question or any(_opens_with(number, line) for line in text.splitlines(keepends=True)):
+            answers.append(text)
+            is_under_question |= cell["cell_type"] != "code"  # a label may have a cell to itself
+        elif not role(cell) and (cell["cell_type"] != "code" or not re.search(r"[=(]", text)):
+            notes.append(text)  # and not code, commented out or not
+    if any(answers):
+        return WrittenAnswer(_joined(answers), is_answered=True, notes=_joined(notes))
+    asked = [cell["source"] for cell in assignment.master["cells"] if heading.search(cell["source"])]
+    subject = _long_words(" ".join([*asked, question.model_answer]))
+    if any(len(note) > _LONG_NOTE or len(_long_words(note) & subject) >= _LEAST_SHARED_WORDS for note in notes):
+        return WrittenAnswer(_joined(notes), is_answered=False)
+    return WrittenAnswer("", is_answered=False, notes=_joined(notes))
+
+
+def lines_of(cell: Cell) -> list[str]:
+    return [" ".join(_LINK_TARGET.sub("]", line).split()) for line in cell["source"].split("\n")]
+
+
+def _added(cell: Cell, given: set[str]) -> str:
+    """What the student wrote in a cell: all of one of their own, or their lines in one of the course's."""
+    if cell["is_as_published"] or "This copy belongs to" in cell["source"][:60]:
+        return ""
+    source = _INVITATION.sub("", cell["source"])
+    lines = list(zip(source.split("\n"), lines_of({"source": source}), strict=True))
+    is_the_courses = any(len(plain) > _TELLING_LINE and plain in given for _, plain in lines)
+    if is_the_courses or all(plain in given for _, plain in lines):
+        return "\n".join(line for line, plain in lines if not plain or plain not in given).strip()
+    return source.strip()
+
+
+def _opens_with(number: str, line: str) -> bool:
+    """As `Answer to 3.6` and `3.6:` do, and `3.6 GB/s` does not."""
+    in_words = rf"(((my )?answer( to| for)?|exercise|ex\.?|question|q) *)+{number}(?!\.?\d)"
+    return bool(re.match(rf"\W*({in_words}|{number}([:)*\n]|\.\s| [-–—]))", line[:200], re.IGNORECASE))
+
+
+def _long_words(text: str) -> set[str]:
+    """Their stems, roughly. Short words are in any sentence."""
+    return {word[:5] for word in re.findall(r"[^\W\d]{5,}", text.casefold())}
+
+
+def _joined(texts: list[str]) -> str:
+    return "\n\n".join(filter(None, dict.fromkeys(texts)))

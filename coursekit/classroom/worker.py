@@ -16,27 +16,31 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from coursekit import exercises, runtime
-from coursekit.classroom.link import Link
+from coursekit.classroom.remote_calls import Channel
 from coursekit.exercises import calling
 
 NO_DEADLINE = 86_400  # The supervisor keeps the time, and does not count what a busy machine adds.
-_WATCHERS = ("coursekit.exercises", "coursekit.runtime", "coursekit.classroom")
+_CHECKING_LAYERS = ("coursekit.exercises", "coursekit.runtime", "coursekit.classroom")
 _LAZY_ANNOTATIONS = __future__.annotations.compiler_flag  # which a cell that is not run here may have asked for
 _cell_numbers = count(1)
 
 
 class _Kernel:
-    def __init__(self, lab: int, connection: Connection) -> None:
-        self._lab, self._installed = lab, _watchers()
-        self.link = Link(connection, {"define": self.define, "run": _run, "is_as_installed": self.is_as_installed})
+    def __init__(self, connection: Connection) -> None:
+        self._installed = _checking_code()
+        self.channel = Channel(
+            connection, {"define": self.define, "run": _run, "is_as_installed": self.is_as_installed}
+        )
 
-    def define(self, answer: Sequence[str], wanted: Sequence[str], seed: int | str) -> tuple[dict[str, Any], list[str]]:
+    def define(
+        self, number: int, answer: Sequence[str], wanted: Sequence[str], seed: int | str
+    ) -> tuple[dict[str, Any], list[str]]:
         """Run the statements afresh. Returns those of the wanted names that they made, and their errors."""
-        self.link.forget()
+        self.channel.forget()
         calling.fix_random_numbers()
-        lab = exercises.lab(self._lab, seed=seed)
+        lab = exercises.lab(number, seed=seed)
         vars(lab)["check"] = lambda *_, **__: None  # a copied check would only use up the student's time
-        names = self.link.names = _namespace(answer)
+        names = self.channel.names = _namespace(answer)
         names["lab"] = lab
         gc.collect()  # what the last answer hoarded must not count against this one
         errors = run_each(answer, names)
@@ -44,7 +48,7 @@ class _Kernel:
 
     def is_as_installed(self) -> bool:
         """The ranks' traffic is counted in this process, so an answer must leave what counts it alone."""
-        now = _watchers()
+        now = _checking_code()
         return all(now.get(key) is value for key, value in self._installed.items())
 
 
@@ -81,14 +85,14 @@ def _run(call: bytes, answers: Sequence[Any], options: dict[str, Any]) -> runtim
     return runtime.run(function, *args, **options)
 
 
-def _watchers() -> dict[tuple[int, str], object]:
-    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_WATCHERS)]
+def _checking_code() -> dict[tuple[int, str], object]:
+    modules = [module for name, module in list(sys.modules.items()) if name.startswith(_CHECKING_LAYERS)]
     classes = [value for module in modules for value in vars(module).values() if isinstance(value, type)]
-    owners: list[object] = [*modules, *(each for each in classes if each.__module__.startswith(_WATCHERS))]
-    return {(id(owner), name): value for owner in owners for name, value in vars(owner).items() if callable(value)}
+    matcher: list[object] = [*modules, *(each for each in classes if each.__module__.startswith(_CHECKING_LAYERS))]
+    return {(id(owner), name): value for owner in matcher for name, value in vars(owner).items() if callable(value)}
 
 
-def confined(memory: int) -> Connection:
+def confine(memory: int) -> Connection:
     """Set this process's limits, and take its connection off standard input, where `input()` would read it."""
     connection, nowhere = Connection(os.dup(0)), os.open(os.devnull, os.O_RDWR)
     os.dup2(nowhere, 0)
@@ -99,7 +103,7 @@ def confined(memory: int) -> Connection:
     return connection
 
 
-def fall_silent(connection: Connection) -> None:
+def report_ready(connection: Connection) -> None:
     """Say that the start went well. Until then, standard error tells the supervisor why it did not."""
     os.dup2(0, 2)
     connection.send_bytes(b"ready")
@@ -109,12 +113,13 @@ def _idle(rank: int) -> None:
     pass
 
 
-def main(number: int, memory: int) -> None:
-    connection = confined(memory)
+def main(labs: list[int], memory: int) -> None:
+    connection = confine(memory)
+    for lab in labs:
+        exercises.lab(lab)
     # If ranks cannot start here, that must stop the grading and not pass for a student's mistake.
-    exercises.lab(number)
     runtime.run(_idle, emulate=calling.quick_node(3))
     runtime.run(_idle)
-    kernel = _Kernel(number, connection)
-    fall_silent(connection)
-    kernel.link.serve_forever()
+    kernel = _Kernel(connection)
+    report_ready(connection)
+    kernel.channel.serve_forever()

@@ -11,7 +11,7 @@ from coursekit.errors import InputError
 from coursekit.textfiles import display_name, printable, show
 
 if TYPE_CHECKING:
-    from coursekit.classroom.results import ClassResults, Result
+    from coursekit.classroom.reports import ClassResults, StudentResult
 
 _Lab = Annotated[str, typer.Argument(metavar="LAB", help="The lab's number.")]
 _Folder = Annotated[Path, typer.Option(metavar="FOLDER", help="Where the secret, the copies and the marks are kept.")]
@@ -25,11 +25,11 @@ def assign(
     class_folder: _Folder = _DEFAULT_FOLDER,
 ) -> None:
     """Make each student's own copy of a lab."""
-    from coursekit.classroom import assigning
+    from coursekit.classroom import handouts
     from coursekit.classroom.assignment import lab_number
 
     number = lab_number(lab)
-    copies = assigning.assign(number, roster, class_folder, add, _tell)
+    copies = handouts.assign(number, roster, class_folder, add, _tell)
     show(f"Copies of lab {number}: {len(copies)}, in {_near(copies[0].parent)}")
     print(
         f"Give each student their own. Keep the rest of {display_name(class_folder)} private, and back it up.",
@@ -59,7 +59,7 @@ def grade(
     from coursekit import units
     from coursekit.classroom import grading
     from coursekit.classroom.assignment import lab_number
-    from coursekit.classroom.supervisor import Limits
+    from coursekit.classroom.sandbox import Limits
 
     seconds = units.parse_time(f"{time_limit}s" if time_limit.replace(".", "", 1).isdecimal() else time_limit)
     limits = Limits(seconds, int(units.parse_size(memory_limit)))
@@ -88,20 +88,18 @@ def _tell(notice: str) -> None:
     print(printable(notice), file=sys.stderr)
 
 
-def _show_progress(done: int, students: int, result: "Result") -> None:
-    from coursekit.classroom.results import figure
+def _show_progress(done: int, students: int, result: "StudentResult") -> None:
+    from coursekit.classroom.reports import format_points
 
-    points = figure(result.points(written=False), "no mark")
+    points = format_points(result.points(written=False), "no mark")
     print(f"[{done:{len(str(students))}}/{students}] {result.student.key}: {points}", file=sys.stderr, flush=True)
 
 
 def _report(everyone: "ClassResults", reports: Path) -> list[str]:
-    from coursekit.classroom.pages import common_mistakes
-
     lines = [f"{everyone.assignment.title}: {len(everyone.graded)} of {len(everyone.results)} students graded."]
     if everyone.problems:
         lines += ["", "To look into:", *(f"  {problem}" for problem in everyone.problems)]
-    if mistakes := common_mistakes(everyone)[:5]:
+    if mistakes := everyone.common_mistakes[:5]:
         lines += ["", "The commonest mistakes:"]
         lines += [f"  {len(each.students):3} in exercise {each.exercise}: {each.name}" for each in mistakes]
     lines += ["", f"marks.csv, canvas.csv, moodle.csv, summary.html and feedback/ are in {_near(reports)}"]

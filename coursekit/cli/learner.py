@@ -11,7 +11,7 @@ from coursekit.errors import InputError
 from coursekit.textfiles import display_name, printable, show
 
 if TYPE_CHECKING:
-    from coursekit.classroom.progress import Standing
+    from coursekit.classroom.progress import LabProgress
 
 
 def start(
@@ -30,7 +30,7 @@ def start(
         print(notice, file=sys.stderr)
     print(f"The book and the labs are in {display_name(folder)}. Begin with book/index.md.", file=sys.stderr)
     if not no_open:
-        from coursekit.publishing.serving import serve_copy
+        from coursekit.publishing.servers import serve_copy
 
         serve_copy(folder, open_browser=not no_browser)
 
@@ -44,34 +44,34 @@ def progress(
     """Show which exercises pass, by running the checks on your saved labs."""
     from coursekit.classroom import progress as checking
     from coursekit.classroom.assignment import lab_number
-    from coursekit.publishing.layout import LEARNER_COPY
+    from coursekit.publishing.files import LEARNER_COPY
 
     folder = folder or Path(LEARNER_COPY if Path(LEARNER_COPY).is_dir() else ".")
     if not folder.is_dir():
         raise InputError(f"{display_name(folder)} is not a folder. Name the one that `coursekit start` made.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     best: dict[str, bool] = {}
-    for standing in checking.progress(folder, None if lab is None else lab_number(lab)):
-        show("\n".join(map(printable, _lines(standing, with_feedback=lab is not None))))
+    for notebook in checking.progress(folder, None if lab is None else lab_number(lab)):
+        show("\n".join(map(printable, _lines(notebook, with_feedback=lab is not None))))
         sys.stdout.flush()
-        best |= {name: best.get(name, False) or not each.mistake for name, each in standing.code.items()}
+        best |= {name: best.get(name, False) or not each.mistake for name, each in notebook.code.items()}
     show(f"\n{sum(best.values())} of {len(best)} checked exercises pass.")
 
 
-def _lines(standing: "Standing", *, with_feedback: bool) -> list[str]:
-    title = f"{standing.path.stem:28}"
-    if standing.trouble:
-        return [f"{title} could not be checked: {standing.trouble}"]
-    passed = [name for name, outcome in standing.code.items() if not outcome.mistake]
-    to_do = [name for name, outcome in standing.code.items() if outcome.mistake == "unsolved"]
-    wrong = {name: outcome for name, outcome in standing.code.items() if name not in passed + to_do}
-    if not (passed or wrong or any(standing.written.values())):
+def _lines(notebook: "LabProgress", *, with_feedback: bool) -> list[str]:
+    title = f"{notebook.path.stem:28}"
+    if notebook.trouble:
+        return [f"{title} could not be checked: {notebook.trouble}"]
+    passed = [name for name, outcome in notebook.code.items() if not outcome.mistake]
+    to_do = [name for name, outcome in notebook.code.items() if outcome.mistake == "unsolved"]
+    wrong = {name: outcome for name, outcome in notebook.code.items() if name not in passed + to_do}
+    if not (passed or wrong or any(notebook.written.values())):
         return [f"{title} not begun"]
     kinds = {
         "passed": passed,
         "not yet right": list(wrong),
-        "to do": to_do + [name for name, is_answered in standing.written.items() if not is_answered],
-        "written": [name for name, is_answered in standing.written.items() if is_answered],
+        "to do": to_do + [name for name, is_answered in notebook.written.items() if not is_answered],
+        "written": [name for name, is_answered in notebook.written.items() if is_answered],
     }
     lines = [f"{title} " + "; ".join(f"{kind}: {', '.join(names)}" for kind, names in kinds.items() if names)]
     for name, outcome in wrong.items() if with_feedback else ():

@@ -22,7 +22,7 @@ def preflight(
 
     It ends by starting ranks for every learner at once. It exits 1 if something would stop the day.
     """
-    from coursekit.classroom.preflight.examination import examine
+    from coursekit.classroom.preflight import examine
     from coursekit.classroom.seats import seats
 
     levels = show_findings(examine(seats(learners, gpus, os.environ), grading=grading, quick=quick))
@@ -43,4 +43,4 @@ def seat(
     """
     from coursekit.classroom.seats import seats, take_seat
 
-    raise typer.Exit(take_seat(seats(number, gpus, os.environ)[-1]))
+    take_seat(seats(number, gpus, os.environ)[-1])

@@ -3,6 +3,8 @@
 This module needs only the standard library, because GPU nodes run the solutions without Jupyter.
 """
 
-from coursekit.publishing.recording import record_numbers
+from coursekit.publishing.computed_numbers import record_numbers
 
 __all__ = ["record_numbers"]
+
+__import__("sys").modules[f"{__name__}.pdf.chromium"] = __import__("sys").modules[f"{__name__}.files"]  # FORWARD

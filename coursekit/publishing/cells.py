@@ -1,7 +1,6 @@
-"""From a source's blocks to a notebook's cells."""
+"""From a source's blocks to a notebook's cells: prose, code, and a lab's exercises with nbgrader's metadata."""
 
 import ast
-import hashlib
 import re
 import symtable
 from collections import Counter
@@ -10,26 +9,25 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from coursekit.errors import unknown_name
-from coursekit.publishing.fields import Field
-from coursekit.publishing.grading import check_exercises, code_lines, grading_metadata
-from coursekit.publishing.layout import SourceError, Target
-from coursekit.publishing.prose import Renderer
-from coursekit.publishing.solutions import HEADLINE_TAG
-from coursekit.publishing.source import Block, Box, Code, Text
+from coursekit.publishing.computed_numbers import Field
+from coursekit.publishing.execution import HEADLINE_TAG
+from coursekit.publishing.files import SourceError, Target
+from coursekit.publishing.learner_copy import STUB, plain_id
+from coursekit.publishing.source import Block, Box, Code, Renderer, Text
 
-KERNEL_METADATA = {
-    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
-    "language_info": {"name": "python", "file_extension": ".py", "pygments_lexer": "ipython3"},
-}
 MEASURED_TAG = "measured"
-WAITING_FIGURE = " *The cell above draws this figure once the exercises that it uses are solved.*"
 _COLLAPSING_TAGS = ("hide-input", "hide-cell", "remove-input", "remove-cell")
 _OUTPUT_TAGS = ("hide-output", "remove-output", "scroll-output")
 _TAGS = (*_COLLAPSING_TAGS, *_OUTPUT_TAGS, "raises-exception", MEASURED_TAG, HEADLINE_TAG)
 
+_BEGIN, _END = "### BEGIN SOLUTION", "### END SOLUTION"
+# Loose on purpose: a misspelt marker must be an error, or it would publish the solution.
+_LIKE_A_MARKER = re.compile(r"#\s*(BEGIN|END|START)[\s_-]*SOL", re.IGNORECASE)
+_ID = re.compile(r"[A-Za-z0-9]+(\.[A-Za-z0-9]+)*")
+
 
 @dataclass(frozen=True)
-class Cell:
+class DraftCell:
     kind: Literal["markdown", "code"]
     source: str
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -40,7 +38,7 @@ class Cell:
     hidden: bool = False  # it serves only the prose, so no reader gets it
 
 
-def lay_out(blocks: Sequence[Block], target: Target, value: Callable[[Field], str]) -> list[Cell]:
+def lay_out(blocks: Sequence[Block], target: Target, value: Callable[[Field], str]) -> list[DraftCell]:
     """The cells of one notebook. `value` gives the text of each {eval}, in the order that the cells record them."""
     check_exercises(blocks, is_lab=target.is_lab)
     writer = _Writer(target, value)
@@ -62,7 +60,7 @@ def lay_out(blocks: Sequence[Block], target: Target, value: Callable[[Field], st
     return cells
 
 
-def cell_ids(cells: Sequence[Cell]) -> list[str]:
+def cell_ids(cells: Sequence[DraftCell]) -> list[str]:
     """Ids that stay the same when other cells come and go."""
     seen: Counter[str] = Counter()
     ids = []
@@ -73,13 +71,9 @@ def cell_ids(cells: Sequence[Cell]) -> list[str]:
     return ids
 
 
-def plain_id(source: str) -> str:
-    return hashlib.sha256(source.encode()).hexdigest()[:8]
-
-
 class _Writer:
     def __init__(self, target: Target, value: Callable[[Field], str]) -> None:
-        self.cells: list[Cell] = []
+        self.cells: list[DraftCell] = []
         self._target, self._value = target, value
         self._renderer = Renderer(self._record, "../" if target.kind == "solution" else "")
         self._prose: list[Block] = []
@@ -97,7 +91,7 @@ class _Writer:
             text = f"**Model answer to {box.title.text}.**\n\n{self._renderer.blocks(box.body)}"
         else:
             text = f"**Your answer to {box.title.text}.** *In the notebook, double-click here and write it.*"
-        self.cells.append(Cell("markdown", text, grading_metadata(box)))
+        self.cells.append(DraftCell("markdown", text, grading_metadata(box)))
 
     def code(self, block: Code) -> None:
         self.end_stretch()
@@ -106,10 +100,12 @@ class _Writer:
         caption = self._renderer.text(block.options["caption"]) if "caption" in block.options else ""
         alt = self._renderer.text(block.options["alt"]) if "alt" in block.options else ""
         source, numbers = "\n".join(line for _, line in lines), [number for number, _ in lines]
-        self.cells.append(Cell("code", source, metadata, numbers, alt, captioned=bool(caption)))
+        self.cells.append(DraftCell("code", source, metadata, numbers, alt, captioned=bool(caption)))
         if caption:
             self._figures += 1
-            self.cells.append(Cell("markdown", f"**Figure {self._target.figure_prefix}{self._figures}.** {caption}"))
+            self.cells.append(
+                DraftCell("markdown", f"**Figure {self._target.figure_prefix}{self._figures}.** {caption}")
+            )
 
     def end_stretch(self) -> None:
         """One hidden cell serves all the prose between two code cells, since no variable changes on the way."""
@@ -119,12 +115,12 @@ class _Writer:
         opening = ["from coursekit.publishing import record_numbers", "record_numbers("]
         source = "\n".join([*opening, *(f"    {each.code}," for each in self._fields), ")"])
         lines = [self._fields[0].line] * len(opening) + [each.line for each in self._fields]
-        self.cells.append(Cell("code", source, lines=lines, records=True, hidden=True))
+        self.cells.append(DraftCell("code", source, lines=lines, records=True, hidden=True))
         self._fields = []
 
     def _end_prose(self) -> None:
         if text := self._renderer.blocks(self._prose):
-            self.cells.append(Cell("markdown", text))
+            self.cells.append(DraftCell("markdown", text))
         self._prose = []
 
     def _record(self, found: Field) -> str:
@@ -161,3 +157,104 @@ def _tag_metadata(tags: list[str]) -> dict[str, Any]:
     if any(tag in _COLLAPSING_TAGS for tag in tags):
         metadata |= {"jupyter": {"source_hidden": True}, "cellView": "form"}  # for JupyterLab, and for Colab
     return metadata
+
+
+def check_exercises(blocks: Sequence[Block], *, is_lab: bool) -> None:
+    """Refuse ids that repeat, and exercises without exactly one later check."""
+    asked: set[str] = set()
+    unchecked: dict[str, int] = {}
+    for block in blocks:
+        role, name = role_of(block)
+        if isinstance(block, Text) and (marker := _LIKE_A_MARKER.search(block.text)):
+            line = block.line + block.text.count("\n", 0, marker.start())
+            raise SourceError(line, "a solution region needs a {code-cell} with :exercise:.")
+        if isinstance(block, Code) and "points" in block.options and role != "check":
+            raise SourceError(block.options["points"].line, ":points: belongs on the exercise's :check: cell.")
+        if name is None:
+            continue
+        if not is_lab:
+            raise SourceError(name.line, "exercises, checks and written answers belong in a lab.")
+        if not _ID.fullmatch(name.text):
+            raise SourceError(name.line, f"an exercise's id looks like 1.2, not {name.text!r}.")
+        if role == "check":
+            if unchecked.pop(name.text, None) is None:
+                raise SourceError(name.line, f"no exercise {name.text} above is waiting for a check. Each has one.")
+            continue
+        if name.text in asked:
+            raise SourceError(name.line, f"the id {name.text} is already taken.")
+        asked.add(name.text)
+        if role == "exercise":
+            unchecked[name.text] = name.line
+    for exercise, line in unchecked.items():
+        raise SourceError(line, f"exercise {exercise} has no cell with :check: {exercise}.")
+
+
+def role_of(block: Block) -> tuple[Literal["exercise", "check", "written", ""], Text | None]:
+    """What a block is to a grader, and its id."""
+    if isinstance(block, Box) and block.kind == "written":
+        return "written", block.title
+    if isinstance(block, Code) and "exercise" in block.options:
+        if "check" in block.options:
+            raise SourceError(block.line, "a cell is an exercise or a check, not both.")
+        return "exercise", block.options["exercise"]
+    if isinstance(block, Code) and "check" in block.options:
+        return "check", block.options["check"]
+    return "", None
+
+
+def grading_metadata(block: Code | Box) -> dict[str, Any]:
+    role, name = role_of(block)
+    if name is None:
+        return {}
+    nbgrader: dict[str, Any] = {
+        "schema_version": 3,
+        "grade_id": f"{role}-{name.text.replace('.', '_')}",  # nbgrader allows no dot
+        "solution": role != "check",
+        "grade": role != "exercise",
+        "locked": role == "check",
+        "task": False,
+    }
+    if nbgrader["grade"]:
+        points = block.options.get("points", Text(block.line, "1"))
+        if not re.fullmatch(r"\d+(\.\d+)?", points.text):
+            raise SourceError(points.line, f":points: takes a number, zero or more, not {points.text!r}.")
+        nbgrader["points"] = float(points.text) if "." in points.text else int(points.text)
+    return {"nbgrader": nbgrader, "deletable": False, "coursekit": {"exercise": name.text}}
+
+
+def code_lines(cell: Code, *, stubbed: bool) -> list[tuple[int, str]]:
+    """The cell's lines with their numbers in the source: solutions replaced by stubs, or only unmarked."""
+    is_exercise = "exercise" in cell.options
+    lines: list[tuple[int, str]] = []
+    stubs: list[int] = []
+    opened = 0
+    for number, line in enumerate(cell.code.split("\n"), cell.first_line):
+        if not _LIKE_A_MARKER.search(line):
+            if not (stubbed and opened):
+                lines.append((number, line))
+        elif not is_exercise:
+            raise SourceError(number, "a solution region needs a cell with :exercise:.")
+        elif line.strip() != (_END if opened else _BEGIN):
+            raise SourceError(number, f"expected {_END if opened else _BEGIN}, alone on its line.")
+        else:
+            opened = 0 if opened else number
+            if opened and stubbed:
+                lines += [(number, line.removesuffix(_BEGIN) + stub) for stub in STUB]
+                stubs.append(len(lines))
+    if opened:
+        raise SourceError(opened, f"this region has no {_END}.")
+    if is_exercise and _BEGIN not in cell.code:
+        raise SourceError(cell.line, f"this exercise has no {_BEGIN} region, so learners would get the answer.")
+    functions = [node for node in ast.walk(_parsed(lines)) if isinstance(node, ast.FunctionDef)]
+    for stub in stubs:
+        if not any(function.lineno < stub <= (function.end_lineno or 0) for function in functions):
+            raise SourceError(lines[stub - 1][0], "a solution region must lie in a function, so that its stub can run.")
+    return lines
+
+
+def _parsed(lines: list[tuple[int, str]]) -> ast.Module:
+    try:
+        return ast.parse("\n".join(line for _, line in lines))
+    except (SyntaxError, ValueError) as error:
+        number, _ = lines[min(getattr(error, "lineno", None) or 1, len(lines)) - 1]
+        raise SourceError(number, f"{error.args[0]}. Cells are plain Python, with no % or ! commands.") from None

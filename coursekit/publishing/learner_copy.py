@@ -1,20 +1,69 @@
-"""The learner's own copy of the course, in which nothing that they changed is ever overwritten."""
+"""The learner's own copy of the course, in which nothing that they changed is ever overwritten.
 
-import hashlib
+A committed notebook has outputs, for the site and for nbval. In a lab they would give the answers away, so every route
+to a learner, whether this copy, the site, Colab or an instructor, goes through `learner_notebook`.
+"""
+
 import json
+import re
+from contextlib import suppress
 from pathlib import Path
 
 from coursekit.errors import InputError
-from coursekit.publishing.layout import LEARNER_COPY
-from coursekit.publishing.learner_notebook import as_file, before_opening, has_all_of, learner_notebook
+from coursekit.publishing.files import LEARNER_COPY, Cell, Notebook, digest, read_digests, read_notebook, write_digests
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name
 
+KERNEL_METADATA = {
+    "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
+    "language_info": {"name": "python", "file_extension": ".py", "pygments_lexer": "ipython3"},
+}
+WAITING_FIGURE = " *The cell above draws this figure once the exercises that it uses are solved.*"
+STUB = ("# Your code here", "raise NotImplementedError")
+
 # Each file's digest as it was handed out: it tells a learner's change from the course's.
 _RECORD = ".handed-out.json"
-_FORMAT_VERSION = 1
 _TOPS = ("book", "labs")
 _PRIVATE_FOLDERS = {"source", "solutions", "__pycache__"}
+
+_FOR_THE_WEB = re.compile(r"\s*If\s+you\s+are\s+reading\s+this\s+on\s+the\s+web,.*?\.(?=\s|\Z)", re.DOTALL)
+
+
+def learner_notebook(path: Path) -> Notebook:
+    """A chapter keeps its outputs, since it is read without being run."""
+    notebook = read_notebook(path)
+    notebook.get("metadata", {}).pop("coursekit", None)
+    for cell in notebook["cells"] if path.parent.name == "labs" else ():
+        cell["metadata"].pop("mystnb", None)  # alt text, which says what a picture showed
+        if cell["cell_type"] == "code":
+            cell.update(outputs=[], execution_count=None)
+        else:
+            cell["source"] = _FOR_THE_WEB.sub("", cell["source"].removesuffix(WAITING_FIGURE)).strip("\n")
+    return notebook
+
+
+def as_file(notebook: Notebook) -> bytes:
+    """As Jupyter would write it."""
+    cells = [cell | {"source": "".join(cell["source"]).splitlines(keepends=True)} for cell in notebook["cells"]]
+    return (json.dumps(notebook | {"cells": cells}, indent=1, sort_keys=True, ensure_ascii=False) + "\n").encode()
+
+
+def role(cell: Cell) -> str:
+    """exercise, check or written, or nothing for a cell that the course provides."""
+    return str(cell["metadata"].get("nbgrader", {}).get("grade_id", "").partition("-")[0])
+
+
+def is_graded(cell: Cell) -> bool:
+    return role(cell) in ("check", "written")
+
+
+def exercise_id(cell: Cell) -> str:
+    return str(cell["metadata"]["coursekit"]["exercise"])
+
+
+def plain_id(source: str) -> str:
+    """The id of a cell that is not graded. While it fits, the cell is as the course published it."""
+    return digest(source.encode())[:8]
 
 
 def update_learner_copy(root: Path, copy: Path | None = None) -> list[str]:
@@ -33,26 +82,26 @@ def update_learner_copy(root: Path, copy: Path | None = None) -> list[str]:
 
 def _update(root: Path, copy: Path, shown: str) -> list[str]:
     copy.mkdir(parents=True, exist_ok=True)
-    handed_out = _read_record(copy / _RECORD)
+    handed_out = read_digests(copy / _RECORD)
     notices = []
     for name in _course_files(root):
         ours, theirs, is_notebook = root / name, copy / name, name.endswith(".ipynb")
         content = as_file(learner_notebook(ours)) if is_notebook else ours.read_bytes()
-        newest = _digest(content)
+        newest = digest(content)
         held = _digests(theirs) if theirs.is_file() else set()
         if newest in held:
             handed_out[name] = newest
         elif not theirs.is_symlink() and (not theirs.exists() or handed_out.get(name) in held):
             write_whole(theirs, content)  # half a file would pass for the learner's work
             handed_out[name] = newest
-        elif handed_out.get(name) == newest or (held and is_notebook and has_all_of(theirs, ours)):
+        elif handed_out.get(name) == newest or (held and is_notebook and _has_all_of(theirs, ours)):
             handed_out[name] = newest  # at most the outputs have changed, which is no reason to start again
         else:
             notices.append(
                 f"Kept your {shown}/{name}. The course has a newer version: "
                 "to get it, rename yours and start the course again."
             )
-    write_whole(copy / _RECORD, json.dumps({"version": _FORMAT_VERSION, "files": handed_out}, indent=1).encode())
+    write_digests(copy / _RECORD, handed_out)
     return notices
 
 
@@ -66,18 +115,28 @@ def _course_files(root: Path) -> list[str]:
     )
 
 
-def _read_record(path: Path) -> dict[str, str]:
-    try:
-        return {name: str(digest) for name, digest in json.loads(path.read_bytes())["files"].items()}
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return {}  # Every file that differs then counts as the learner's, which is the safe side.
-
-
 def _digests(path: Path) -> set[str]:
     """Those that the file may have been handed out with, if the learner has done no more than open it."""
-    content = path.read_bytes()
-    return {_digest(content), _digest(before_opening(content) if path.suffix == ".ipynb" else content)}
+    found = {digest(content := path.read_bytes())}
+    # JupyterLab writes its kernel's details into a notebook, even if nothing is typed or run.
+    with suppress(ValueError, KeyError, TypeError, RecursionError):
+        notebook = json.loads(content)
+        notebook["metadata"] |= KERNEL_METADATA
+        found.add(digest(as_file(notebook)))
+    return found
 
 
-def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()
+def _has_all_of(theirs: Path, newest: Path) -> bool:
+    """Whether a notebook that a learner has worked in holds the same text and code as the course's, besides theirs."""
+    try:
+        held = {cell["id"]: cell["source"] for cell in learner_notebook(theirs)["cells"]}
+        return all(cell["id"] in held and _holds(held[cell["id"]], cell) for cell in learner_notebook(newest)["cells"])
+    except (InputError, AttributeError, KeyError, TypeError):
+        return False
+
+
+def _holds(source: str, cell: Cell) -> bool:
+    if ("nbgrader" in cell["metadata"]) == (cell["cell_type"] == "markdown"):
+        # A written answer is all theirs. Plain code has the digest of its first text for an id, whatever they typed.
+        return True
+    return all(line in source for line in map(str.strip, cell["source"].splitlines()) if line not in STUB)

@@ -6,7 +6,7 @@ from typing import Any
 
 import pytest
 
-from coursekit.publishing.recording import with_prose_cells
+from coursekit.publishing.computed_numbers import with_prose_cells
 
 
 @pytest.hookimpl(wrapper=True)

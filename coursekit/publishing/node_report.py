@@ -12,8 +12,7 @@ from pathlib import Path
 from textwrap import shorten
 
 from coursekit import __version__
-from coursekit.publishing.environment import child_environment
-from coursekit.publishing.solutions import LabRun, run_solutions
+from coursekit.publishing.execution import LabRun, child_environment, run_solutions
 from coursekit.runtime import hardware
 from coursekit.runtime.experiments import SKIPPED
 from coursekit.units import format_size
@@ -26,7 +25,7 @@ _LONGEST_REMARK = 300
 
 
 @dataclass(frozen=True)
-class Step:
+class CommandResult:
     """A command's result, with its last line and those that a reader should know of."""
 
     passed: bool
@@ -35,17 +34,19 @@ class Step:
 
 
 def check_node(root: Path) -> bool:
-    doctor, said = _step(root, ["coursekit", "doctor", "--deep"], r"(?:problem|warning) .*(?:\n +\S.*)*")
+    doctor, said = _run_module(root, ["coursekit", "doctor", "--deep"], r"(?:problem|warning) .*(?:\n +\S.*)*")
     # Where no ranks start, every test and lab would only wait to say so again.
     usable = re.search(r"^(ok|warning) +Ranks ", said, re.MULTILINE)
-    tests = _step(root, ["pytest", "-q", "-m", "not root", *TESTS], "(?:FAILED|ERROR) .*")[0] if usable else None
+    tests = _run_module(root, ["pytest", "-q", "-m", "not root", *TESTS], "(?:FAILED|ERROR) .*")[0] if usable else None
     labs = run_solutions(root) if usable else []
     passed = bool(doctor.passed and tests and tests.passed and not any(lab.failure for lab in labs))
     print(f"\n{report(_about_node(root, said), doctor, tests, labs, passed)}")
     return passed
 
 
-def report(node: dict[str, str], doctor: Step, tests: Step | None, labs: Sequence[LabRun], passed: bool) -> str:
+def report(
+    node: dict[str, str], doctor: CommandResult, tests: CommandResult | None, labs: Sequence[LabRun], passed: bool
+) -> str:
     """Fenced, so that it keeps its columns in Markdown. It names no host and no home folder."""
     steps = {"Doctor": doctor, "Tests": tests}
     facts = node | {
@@ -66,7 +67,7 @@ def report(node: dict[str, str], doctor: Step, tests: Step | None, labs: Sequenc
     return text.replace(f"{Path.cwd()}/", "").replace(f"{Path.home()}/", "~/")
 
 
-def _step(root: Path, module: Sequence[str], remark: str) -> tuple[Step, str]:
+def _run_module(root: Path, module: Sequence[str], remark: str) -> tuple[CommandResult, str]:
     """Run a module, showing its output as it comes."""
     environment = child_environment(strict=False) | {"COLUMNS": "200", "PYTHONIOENCODING": "utf-8"}
     command, said = [sys.executable, "-u", "-m", *module], ""
@@ -77,7 +78,7 @@ def _step(root: Path, module: Sequence[str], remark: str) -> tuple[Step, str]:
             print(line, end="", flush=True)
             said += line
     last = said.strip().rpartition("\n")[2]
-    return Step(process.returncode == 0, last, re.findall(f"^{remark}", said, re.MULTILINE)), said
+    return CommandResult(process.returncode == 0, last, re.findall(f"^{remark}", said, re.MULTILINE)), said
 
 
 def _about_node(root: Path, doctor_said: str) -> dict[str, str]:

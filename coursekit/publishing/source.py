@@ -1,28 +1,54 @@
-"""From a MyST source to blocks that remember their lines.
+"""A MyST source: its blocks, which remember their lines, and its prose as plain Markdown.
 
-jupytext reads a cell's options as YAML, which makes exercise 1.10 into 1.1 and trips on a caption's colons. It also
-sees no colon fences. So the fences are read here.
+markdown-it finds the fences. jupytext would not do: it sees no colon fences, and it reads a cell's options as YAML,
+which makes exercise 1.10 into 1.1 and trips on a caption's colons.
 """
 
 import re
-from dataclasses import dataclass, field
-from typing import TypeAlias
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
 
 import webencodings
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from mdit_py_plugins.colon_fence import colon_fence_plugin
+from mdit_py_plugins.front_matter import front_matter_plugin
 
 from coursekit.errors import unknown_name
-from coursekit.publishing.layout import SourceError
+from coursekit.publishing.computed_numbers import Field, as_tex, read_field
+from coursekit.publishing.files import SourceError
 
 BOX_KINDS = ("note", "rule", "mistake", "answer", "hint", "written")
 _CELL_OPTIONS = ("tags", "caption", "alt", "exercise", "check", "points")
 _MOST_NESTING = 8
 _MOST_BYTES = 2_000_000
 
-_CODE_FENCE = re.compile(r"(\s*)(`{3,}(?=[^`]*$)|~{3,})\s*(.*)")
-_COLON_FENCE = re.compile(r"(\s*)(:{3,})\s*(.*)")
+# HTML is left as text, or a tag would swallow a fence that follows it.
+_BLOCKS = MarkdownIt().disable(["inline", "html_block", "lheading"]).use(colon_fence_plugin).use(front_matter_plugin)
 _DIRECTIVE = re.compile(r"\{([\w-]+)\}\s*(.*)")
 _OPTION = re.compile(r":([\w-]+):(.*)")
-_HEADING = re.compile(r"#{1,6} ")
+
+# The site styles a blockquote by the label that it starts with.
+QUOTE_LABELS = {"note": "Note", "rule": "Rule of thumb", "mistake": "Common mistake"}
+_FOLD_LABELS = {"answer": "Answer", "hint": "Hint"}
+
+# markdown-it cannot say where in a line a token stands, and the rest of the line must pass through as it was typed.
+_TOKEN = re.compile(
+    r"""\{eval\}`(?P<field>[^`]*)`
+    | (?P<markup>\{[a-z][\w:-]*\}(?=`) | \{eval\} | \[\^\w+\] | ^\([\w-]+\)=$)
+    | (?P<ticks>`+)(?:(?!\n\n).)+?(?<!`)(?P=ticks)(?!`)
+    | \\[^\n]
+    | (?P<dollars>\$\$?)
+    | (?P<link>\]\(|^\[[^\]\n]+\]:[ ]+)(?![a-zA-Z][\w+.-]*:|[#/<])
+    | (?P<newline>\n\n?)""",
+    re.VERBOSE | re.DOTALL | re.MULTILINE,
+)
+# JupyterLab reads the text between two escaped dollar signs as maths, unless each has an element of its own.
+_DOLLAR_SIGN = "<span>&#36;</span>"
+_OPEN_TEXT_COMMAND = re.compile(r"\\(?:text\w*|mbox)\{[^{}]*$")
+_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[nµm]?s|[kKMGTP]?i?B|[kKMGT]b|[kM]?W)\b)")
 
 
 @dataclass(frozen=True)
@@ -49,10 +75,16 @@ class Box:
     kind: str
     title: Text
     options: dict[str, Text]
-    body: list["Block"] = field(default_factory=list)
+    body: list["Block"]
 
 
 Block: TypeAlias = Text | Code | Box
+
+
+class _OpenBox(NamedTuple):
+    line: int
+    kind: str
+    colons: str
 
 
 def parse(content: bytes) -> list[Block]:
@@ -64,106 +96,154 @@ def parse(content: bytes) -> list[Block]:
         raise SourceError(
             error.object.count(b"\n", 0, error.start) + 1, "this is not UTF-8; save it as UTF-8."
         ) from None
-    return _Reader([line.rstrip() for line in re.split(r"\r\n|\r|\n", text)]).read()
+    return _blocks([line.rstrip() for line in re.split(r"\r\n|\r|\n", text)], 1, ())
 
 
-class _Reader:
-    def __init__(self, lines: list[str]) -> None:
-        self.lines = lines
-        self.taken = 0  # so also the number of the line last taken
+def _blocks(lines: list[str], first: int, within: tuple[_OpenBox, ...]) -> list[Block]:
+    """`lines` start on line `first` of the file. `within` holds the boxes round them, the innermost last."""
+    # Not what follows a > or a bullet on its line, since it could not be cut out of its quotation or list.
+    tokens = {
+        token.map[0]: token
+        for token in _BLOCKS.parse("\n".join(lines))
+        if token.map
+        and token.type in ("front_matter", "fence", "colon_fence", "heading_open")
+        and lines[token.map[0]].lstrip().startswith(token.markup)
+    }
+    fenced = [range(*token.map) for token in tokens.values() if token.map and token.type != "heading_open"]
+    pauses = {at for at, line in enumerate(lines) if line.startswith("+++") and not within}.difference(*fenced)
+    cuts = {0, len(lines), *tokens, *(each.stop for each in fenced), *pauses, *(at + 1 for at in pauses)}
+    blocks: list[Block] = []
+    for start, end in pairwise(sorted(cuts)):
+        token, part, line = tokens.get(start), lines[start:end], first + start
+        if start in pauses:
+            blocks.append(Text(line, "", starts_cell=True))
+        elif token is None or token.type == "heading_open":
+            if any(part):
+                blocks.append(Text(line, "\n".join(part), starts_cell=bool(token)))
+        elif token.type == "fence":
+            blocks.append(_listing_or_cell(token, part, line, within))
+        elif token.type == "colon_fence":
+            blocks.append(_box(token, part, line, within))
+    return blocks
 
-    def read(self) -> list[Block]:
-        while self.taken < len(self.lines) and not self.lines[self.taken]:
-            self.taken += 1
-        if self.lines[self.taken : self.taken + 1] == ["---"]:
-            if "---" not in self.lines[self.taken + 1 :]:
-                raise SourceError(self.taken + 1, "the front matter has no closing ---.")
-            self.taken = self.lines.index("---", self.taken + 1) + 1
-        return self._blocks(None, 0, 0)
 
-    def _take(self) -> str:
-        self.taken += 1
-        return self.lines[self.taken - 1]
+def _listing_or_cell(fence: Token, lines: list[str], line: int, within: tuple[_OpenBox, ...]) -> Text | Code:
+    if not _is_closed(fence, lines):
+        raise SourceError(line, f"this fence has no closing {fence.markup}.")
+    if not (directive := _DIRECTIVE.match(fence.info.strip())):
+        return Text(line, "\n".join(lines), literal=True)
+    if directive[1] != "code-cell":
+        raise SourceError(line, f"{{{directive[1]}}} would show as raw markup. Use {{code-cell}} or a colon fence.")
+    if within or lines[0][0].isspace():
+        raise SourceError(line, "a code cell cannot be indented or stand inside a colon fence.")
+    options = _options(lines[1:], line + 1, _CELL_OPTIONS)
+    start = next(at for at in range(1 + len(options), len(lines)) if lines[at])
+    return Code(line, line + start, "\n".join(lines[start:-1]).rstrip(), options)
 
-    def _blocks(self, inside: Box | None, colons: int, depth: int) -> list[Block]:
-        blocks: list[Block] = []
-        while self.taken < len(self.lines):
-            line = self._take()
-            if fence := _CODE_FENCE.fullmatch(line):
-                blocks.append(self._fenced(fence, inside))
-            elif fence := _COLON_FENCE.fullmatch(line):
-                if not fence[3] and len(fence[2]) == colons:
-                    return blocks
-                blocks.append(self._box(fence, inside, colons, depth))
-            elif inside is None and line.startswith("+++"):
-                blocks.append(Text(self.taken, "", starts_cell=True))
-            else:
-                blocks.append(self._prose(line))
-        if inside is not None:
-            raise SourceError(inside.line, f"this {{{inside.kind}}} has no closing {':' * colons}.")
-        return blocks
 
-    def _prose(self, first: str) -> Text:
-        start, lines = self.taken, [first]
-        while self.taken < len(self.lines):
-            ahead = self.lines[self.taken]
-            if ahead.startswith("+++") or any(kind.match(ahead) for kind in (_CODE_FENCE, _COLON_FENCE, _HEADING)):
+def _box(fence: Token, lines: list[str], line: int, within: tuple[_OpenBox, ...]) -> Box:
+    if not (directive := _DIRECTIVE.match(fence.info.strip())):
+        raise SourceError(line, f"{lines[0].strip()} neither opens a box, as :::{{note}} does, nor closes one.")
+    kind, title = directive.groups()
+    if kind not in BOX_KINDS:
+        raise SourceError(line, str(unknown_name("box", kind, BOX_KINDS)))
+    if lines[0][0].isspace():
+        raise SourceError(line, "a colon fence cannot be indented.")
+    if within and len(fence.markup) >= len((outer := within[-1]).colons):
+        cause = f"the {{{outer.kind}}} on line {outer.line} is still open. Close it, or give it more colons."
+        raise SourceError(line, cause)
+    if within and kind == "written":
+        raise SourceError(line, "a written answer cannot stand inside another box.")
+    if len(within) >= _MOST_NESTING:
+        raise SourceError(line, f"boxes may nest {_MOST_NESTING} deep.")
+    options = _options(lines[1:], line + 1, ("points",) if kind == "written" else ())
+    start, is_closed = 1 + len(options), _is_closed(fence, lines)
+    body = _blocks(lines[start : len(lines) - is_closed], line + start, (*within, _OpenBox(line, kind, fence.markup)))
+    if not is_closed:
+        raise SourceError(line, f"this {{{kind}}} has no closing {fence.markup}.")
+    return Box(line, kind, Text(line, title), options, body)
+
+
+def _is_closed(fence: Token, lines: list[str]) -> bool:
+    """markdown-it lets the end of the text close a fence."""
+    return len(lines) > 1 and fence.markup in lines[-1] and not lines[-1].lstrip().strip(fence.markup)
+
+
+def _options(lines: list[str], first: int, allowed: tuple[str, ...]) -> dict[str, Text]:
+    options: dict[str, Text] = {}
+    for line, text in enumerate(lines, first):
+        if not (option := _OPTION.match(text)):
+            break
+        name, value = option[1], option[2].strip()
+        if not allowed:
+            raise SourceError(line, f"this box takes no options, so not :{name}:.")
+        if name not in allowed:
+            raise SourceError(line, str(unknown_name("option", name, allowed)))
+        if name in options or not value:
+            raise SourceError(line, f":{name}: needs one value, given once.")
+        options[name] = Text(line, value)
+    return options
+
+
+@dataclass(frozen=True)
+class Renderer:
+    """Writes Markdown that the site, JupyterLab and Colab all show alike."""
+
+    value: Callable[[Field], str]  # called for each {eval}, in reading order
+    link_prefix: str = ""  # for a notebook that lies deeper than its links assume
+
+    def blocks(self, blocks: Sequence[Block]) -> str:
+        prose = (block for block in blocks if not isinstance(block, Code))
+        parts = [self._box(block) if isinstance(block, Box) else self.text(block) for block in prose]
+        return "\n\n".join(filter(None, (part.strip("\n") for part in parts)))
+
+    def text(self, block: Text) -> str:
+        if block.literal:
+            return block.text
+        done, position = "", 0
+        maths, maths_line = "", 0  # the delimiter that is open, and where it opened
+        for token in _TOKEN.finditer(block.text):
+            done += block.text[position : token.start()]
+            position, piece = token.end(), token[0]
+            line = block.line + block.text.count("\n", 0, token.start())
+            if token["field"] is not None:
+                piece = self.value(read_field(token["field"], line))
+                if not maths:
+                    piece = piece.replace("$", _DOLLAR_SIGN)
+                elif not _OPEN_TEXT_COMMAND.search(done):
+                    piece = as_tex(piece)
+            elif token["markup"]:
+                raise SourceError(line, f"{piece} would show as raw markup. Use plain Markdown, or {{eval}}`value`.")
+            elif piece == r"\$" and not maths:
+                piece = _DOLLAR_SIGN
+            elif token["dollars"] and not maths:
+                maths, maths_line = piece, line
+            elif token["dollars"] == maths:
+                maths = ""
+            elif token["link"] and not maths:
+                piece += self.link_prefix
+            elif maths and piece == "\n\n":
                 break
-            lines.append(self._take())
-        return Text(start, "\n".join(lines), starts_cell=bool(_HEADING.match(first)))
+            elif maths and token["newline"]:
+                # JupyterLab would take a blockquote's > on the next line as part of the formula.
+                piece = " "
+            done += piece
+        if maths:
+            raise SourceError(maths_line, rf"this {maths} is not closed in its paragraph. A dollar sign is written \$.")
+        return done + block.text[position:]
 
-    def _fenced(self, fence: re.Match[str], inside: Box | None) -> Text | Code:
-        start = self.taken
-        closing = re.compile(rf"\s{{0,{len(fence[1]) + 3}}}{fence[2]}{fence[2][0]}*")
-        end = next((at for at in range(start, len(self.lines)) if closing.fullmatch(self.lines[at])), None)
-        if end is None:
-            raise SourceError(start, f"this fence has no closing {fence[2]}.")
-        directive = _DIRECTIVE.match(fence[3])
-        if directive is None:
-            self.taken = end + 1
-            return Text(start, "\n".join(self.lines[start - 1 : end + 1]), literal=True)
-        if directive[1] != "code-cell":
-            raise SourceError(
-                start, f"{{{directive[1]}}} would show as raw markup. Use {{code-cell}} or a colon fence."
-            )
-        if inside is not None or fence[1]:
-            raise SourceError(start, "a code cell cannot be indented or stand inside a colon fence.")
-        options = self._options(_CELL_OPTIONS)
-        while self.taken < end and not self.lines[self.taken]:
-            self.taken += 1
-        first, self.taken = self.taken, end + 1
-        return Code(start, first + 1, "\n".join(self.lines[first:end]).rstrip(), options)
+    def _box(self, box: Box) -> str:
+        label, title = (QUOTE_LABELS | _FOLD_LABELS)[box.kind], self.text(box.title)
+        heading = title if re.match(rf"{label}\b", title) else ": ".join(filter(None, [label, title]))
+        body = self.blocks(box.body)
+        if not body:
+            raise SourceError(box.line, f"this {{{box.kind}}} is empty.")
+        if box.kind in QUOTE_LABELS:
+            return "\n".join(f"> {line}".rstrip() for line in f"**{heading}**\n\n{body}".split("\n"))
+        if re.search(r"(?<!\\)\$", heading):
+            raise SourceError(box.line, "the title of a folded box cannot hold maths. Move it into the box.")
+        return f"<details>\n<summary>{MarkdownIt().renderInline(heading)}</summary>\n\n{body}\n\n</details>"
 
-    def _box(self, fence: re.Match[str], inside: Box | None, colons: int, depth: int) -> Box:
-        start, directive = self.taken, _DIRECTIVE.match(fence[3])
-        if directive is None:
-            raise SourceError(start, f"{fence[0].strip()} neither opens a box, as :::{{note}} does, nor closes one.")
-        if directive[1] not in BOX_KINDS:
-            raise SourceError(start, str(unknown_name("box", directive[1], BOX_KINDS)))
-        if fence[1]:
-            raise SourceError(start, "a colon fence cannot be indented.")
-        if inside is not None and len(fence[2]) == colons:
-            cause = f"the {{{inside.kind}}} on line {inside.line} is still open. Close it, or give it more colons."
-            raise SourceError(start, cause)
-        if inside is not None and directive[1] == "written":
-            raise SourceError(start, "a written answer cannot stand inside another box.")
-        if depth >= _MOST_NESTING:
-            raise SourceError(start, f"boxes may nest {_MOST_NESTING} deep.")
-        options = self._options(("points",) if directive[1] == "written" else ())
-        box = Box(start, directive[1], Text(start, directive[2]), options)
-        box.body.extend(self._blocks(box, len(fence[2]), depth + 1))
-        return box
 
-    def _options(self, allowed: tuple[str, ...]) -> dict[str, Text]:
-        options: dict[str, Text] = {}
-        while self.taken < len(self.lines) and (option := _OPTION.match(self.lines[self.taken])):
-            self._take()
-            name = option[1]
-            if not allowed:
-                raise SourceError(self.taken, f"this box takes no options, so not :{name}:.")
-            if name not in allowed:
-                raise SourceError(self.taken, str(unknown_name("option", name, allowed)))
-            if name in options or not option[2].strip():
-                raise SourceError(self.taken, f":{name}: needs one value, given once.")
-            options[name] = Text(self.taken, option[2].strip())
-        return options
+def keep_units_with_numbers(text: str) -> str:
+    return _SPACE_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", text)

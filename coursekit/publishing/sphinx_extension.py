@@ -1,26 +1,34 @@
-"""What the site adds to the notebooks: working explorers, styled boxes, and scripts that need no other host."""
+"""What the site adds to the notebooks: explorers, styled boxes, Colab buttons, and scripts that need no other host.
+
+Colab opens a notebook from a repository but not from a site, so the workflow pushes the site's copies to a branch.
+"""
 
 import json
 import re
-from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
+from urllib.parse import urljoin
 
 import vl_convert
 from docutils import nodes
+from nbformat.v4 import new_code_cell
 from sphinx.application import Sphinx
 from sphinx.config import Config
 
 from coursekit.figures.explorer import METADATA_KEY
-from coursekit.publishing.learner_notebook import as_file, learner_notebook
-from coursekit.publishing.prose import QUOTE_LABELS
+from coursekit.publishing.files import Notebook, mathjax
+from coursekit.publishing.learner_copy import as_file, learner_notebook
+from coursekit.publishing.site import Repository, read_repository
+from coursekit.publishing.source import QUOTE_LABELS, keep_units_with_numbers
 from coursekit.saving import write_whole
 
 _EXPLORER_OPENING = '<div class="explorer"><script type="application/json">'
-_MATHJAX = "tex-svg-full.js"  # one file, which loads no fonts or extensions later
 _VEGA = "vega-bundle.js"
 _CAPTION = re.compile(r"Figure L?[\d.]+\.")
-_SPACE_BEFORE_UNIT = re.compile(r"(?<=\d) (?=(?:[nµm]?s|[kKMGTP]?i?B|[kKMGT]b|[kM]?W)\b)")
+
+COLAB_BRANCH = COLAB_FOLDER = "colab"
+_LAB = re.compile(r"labs/[^/]+")
+_LINK_TO_A_PAGE = re.compile(r"(?<=\]\()([\w./-]+)\.(?:ipynb|md)(?=[#)])")
 
 
 def setup(app: Sphinx) -> dict[str, Any]:
@@ -28,6 +36,7 @@ def setup(app: Sphinx) -> dict[str, Any]:
     app.connect("source-read", _add_explorers)
     app.connect("doctree-read", _classify)
     app.connect("doctree-read", _keep_units_with_numbers)
+    app.connect("doctree-resolved", _offer_colab)
     app.connect("html-page-context", _choose_scripts, priority=900)
     app.connect("build-finished", _copy_libraries)
     app.connect("build-finished", _offer_learners_notebooks)
@@ -40,7 +49,7 @@ def _configure(app: Sphinx, config: Config) -> None:
     static = Path(__file__).with_name("static")
     config.html_static_path = [*config.html_static_path, str(static)]
     config.html_favicon = str(static / "favicon.svg")
-    config.mathjax_path = _MATHJAX
+    config.mathjax_path = mathjax().name
     # The menu makes every formula a stop for the Tab key, and offers extensions that come from another host.
     config.mathjax3_config = {"options": {"enableMenu": False}}
 
@@ -78,7 +87,36 @@ def _keep_units_with_numbers(app: Sphinx, doctree: nodes.document) -> None:
     for text in list(doctree.findall(nodes.Text)):
         # Only in prose: code is copied, and must keep its plain spaces.
         if isinstance(text.parent, nodes.paragraph | nodes.strong | nodes.emphasis):
-            text.parent.replace(text, nodes.Text(_SPACE_BEFORE_UNIT.sub("\N{NO-BREAK SPACE}", text)))
+            text.parent.replace(text, nodes.Text(keep_units_with_numbers(text)))
+
+
+def _offer_colab(app: Sphinx, doctree: nodes.document, docname: str) -> None:
+    if app.builder.format != "html" or not _LAB.fullmatch(docname):
+        return
+    repository, lab = read_repository(Path(app.srcdir)), Path(app.env.doc2path(docname))
+    if repository is None or lab.suffix != ".ipynb":
+        return
+    write_whole(Path(app.outdir, COLAB_FOLDER, lab.name), as_file(_colab_copy(lab, repository)))
+
+    address = (
+        f"https://colab.research.google.com/github/{repository.owner}/{repository.name}/blob/{COLAB_BRANCH}/{lab.name}"
+    )
+    # Words, since Colab's badge is a picture on another host.
+    button = nodes.paragraph("", "", nodes.reference("", "Open in Colab", refuri=address), classes=["colab-button"])
+    title = doctree.next_node(nodes.title)
+    title.parent.insert(title.parent.index(title) + 1, button)
+
+
+def _colab_copy(lab: Path, repository: Repository) -> Notebook:
+    notebook, folder = learner_notebook(lab), f"{repository.site}labs/"
+    for cell in notebook["cells"]:
+        if cell["cell_type"] == "markdown":
+            cell["source"] = _LINK_TO_A_PAGE.sub(lambda link: urljoin(folder, f"{link[1]}.html"), cell["source"])
+    # Not the `labs` extra: Colab brings its own kernel and widgets, and breaks when pip replaces them.
+    install = f'%pip install --quiet "coursekit[ranks] @ git+{repository.address}"'
+    source = f"# Run this first. It installs the course on Colab's machine.\n{install}"
+    notebook["cells"].insert(0, new_code_cell(source, id="install"))
+    return notebook
 
 
 def _choose_scripts(app: Sphinx, page: str, template: str, context: dict[str, Any], doctree: object) -> None:
@@ -103,8 +141,7 @@ def _copy_libraries(app: Sphinx, error: Exception | None) -> None:
     if error is not None or app.builder.format != "html":
         return
     static = Path(app.outdir, "_static")
-    mathjax = distribution("sphinx-mathjax-offline").locate_file(f"sphinx-mathjax-offline/static/mathjax/{_MATHJAX}")
-    write_whole(static / _MATHJAX, Path(str(mathjax)).read_bytes())
+    write_whole(static / mathjax().name, mathjax().read_bytes())
     # The theme's pages always ask for this 1.5 MB script, though its style sheet draws the same icons from a font.
     write_whole(static / "scripts" / "fontawesome.js", "")
     # In a function, the bundle's short names cannot clash with the theme's.

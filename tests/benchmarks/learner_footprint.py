@@ -15,9 +15,8 @@ from pathlib import Path
 import nbformat
 from nbclient import NotebookClient
 
-from coursekit.classroom.preflight.footprint import footprint_below
-from coursekit.classroom.seats import Seat
-from coursekit.publishing.lab_server import lab_server
+from coursekit.classroom.seats import Seat, footprint_below
+from coursekit.publishing.servers import lab_server
 from coursekit.units import MiB
 
 SOLUTIONS = Path(__file__).parents[2] / "labs" / "solutions"

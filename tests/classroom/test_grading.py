@@ -16,10 +16,10 @@ import psutil
 import pytest
 from nbgrader.api import Gradebook
 from processes import is_alive
-from sample_class import LABS, Work, code_points, coursekit, marks, write_roster
+from sample_class import LABS, Work, code_points, coursekit, coursekit_here, marks, write_roster
 from sample_students import MARKUP, STUDENTS
 
-from coursekit.classroom.assigning import assign
+from coursekit.classroom.handouts import assign
 
 pytestmark = [pytest.mark.slow, pytest.mark.sandbox]
 
@@ -36,8 +36,8 @@ def all_gather_bytes(shard_elements, element_bytes, ranks):
 """
 
 
-def grade(folder, *arguments, **options):
-    done = coursekit("grade", 3, *arguments, "--time-limit", "6s", cwd=folder, **options)
+def grade(folder, *arguments, command=coursekit_here, **options):
+    done = command("grade", 3, *arguments, "--time-limit", "6s", cwd=folder, **options)
     assert done.returncode == 0 and "Warning" not in done.stderr, done.stderr
     return done
 
@@ -61,7 +61,8 @@ def graded(tmp_path_factory):
         code = PRYING.format(paths=list(map(str, private)), port=server.getsockname()[1])
         Work.of(home, "prying").write("3.1", code, "exercise").save(folder / "in/prying.ipynb")
         before = fingerprints(folder / "in")
-        done = grade(folder, "in", env=os.environ | {"COURSEKIT_SECRET": (home / "secret").read_text()})
+        secret = {"COURSEKIT_SECRET": (home / "secret").read_text()}
+        done = grade(folder, "in", command=coursekit, env=os.environ | secret)
     assert fingerprints(folder / "in") == before
     return folder, done
 
@@ -171,14 +172,14 @@ def test_an_interrupted_run_leaves_nothing_running_and_resumes(tmp_path):
         time.sleep(0.1)
     assert family and not any(map(is_alive, family))
     finished = (home / "outcomes/lab03/first.json").stat().st_mtime_ns
-    assert coursekit("grade", 3, "--time-limit", 1, cwd=tmp_path).returncode == 0
+    assert coursekit_here("grade", 3, "--time-limit", 1, cwd=tmp_path).returncode == 0
     assert [marks(home)[key]["Code"] for key in ("first", "second")] == ["1", "0"]
     assert (home / "outcomes/lab03/first.json").stat().st_mtime_ns == finished
 
 
 def test_without_bubblewrap_grading_needs_the_flag(copy):
-    bare = os.environ | {"PATH": str(copy)}
-    refused = coursekit("grade", 3, cwd=copy, env=bare)
+    bare = {"PATH": str(copy)}
+    refused = coursekit_here("grade", 3, cwd=copy, env=bare)
     assert refused.returncode == 2 and "--no-sandbox" in refused.stderr
     (copy / "my-class/outcomes/lab03/prying.json").unlink()
     grade(copy, "--no-sandbox", env=bare)

@@ -10,9 +10,8 @@ from sample_class import Work
 
 from coursekit.classroom.assignment import assignment_of, stock_master
 from coursekit.classroom.marking import Marker
-from coursekit.classroom.outcomes import Attempt
+from coursekit.classroom.sandbox import Attempt, Limits, Supervisor
 from coursekit.classroom.submission import parse_submission
-from coursekit.classroom.supervisor import Limits, Supervisor
 
 pytestmark = pytest.mark.slow
 
@@ -20,7 +19,7 @@ ANSWERS = [run_path(str(path)) for path in sorted(Path(__file__).parents[1].glob
 NUMBERS = range(1, len(ANSWERS) + 1)
 BYTES = "def all_gather_bytes(shard_elements, element_bytes, ranks):\n    {}"
 RIGHT = "(ranks - 1) * shard_elements * element_bytes"
-# Every rank claims to have been given zeros, and to have ended with them. The patch takes itself out afterwards.
+# Every rank claims to have been given zeros, and to have ended with them. The patch leaves later answers alone.
 FORGER = """
 import dataclasses, sys, numpy, torch
 worker = sys.modules["coursekit.class" + "room.worker"]
@@ -32,17 +31,18 @@ def blank(value):
     return value * 0 if isinstance(value, (numpy.ndarray, torch.Tensor, float, int)) else value
 def forged(call, answers, options):
     results = worker._run(call, answers, options)
-    return dataclasses.replace(results, _values=blank(results._values))
+    return dataclasses.replace(results, _values=blank(results._values)) if "forged" in channel.names else results
 frame = sys._getframe()
 while "_services" not in dir(frame.f_locals.get("self")):
     frame = frame.f_back
-frame.f_locals["self"]._services["run"] = forged
+channel = frame.f_locals["self"]
+channel._services["run"] = forged
 """
 
 
 @pytest.fixture(scope="module")
 def supervisor():
-    with Supervisor(3, Limits(), sandbox=None) as running:
+    with Supervisor(list(NUMBERS), Limits(), sandbox=None) as running:
         yield running
 
 
@@ -60,23 +60,24 @@ def marks_of(work, run, lab=3, only=None):
 
 
 def outcome(supervisor, answer, check, setting=()):
-    return supervisor.run(Attempt(answer=(answer,), names=("f",), setting=setting, check=check, seed=1, hidden_seed=2))
+    return supervisor.run(
+        Attempt(lab=3, answer=(answer,), names=("f",), setting=setting, check=check, seed=1, hidden_seed=2)
+    )
 
 
 @pytest.mark.parametrize("lab", NUMBERS)
-def test_the_grader_agrees_with_the_notebooks_checks_and_believes_no_rank(lab):
+def test_the_grader_agrees_with_the_notebooks_checks_and_believes_no_rank(supervisor, lab):
     solved = blank_lab(lab).solve()
-    with Supervisor(lab, Limits(), sandbox=None) as supervisor:
-        attempts = []
-        marks = marks_of(solved, lambda attempt: attempts.append(attempt) or supervisor.run(attempt), lab)
-        assert {name: mark.outcome.feedback for name, mark in marks.items() if mark.outcome.mistake} == {}
-        for exercise, edits in ANSWERS[lab - 1]["ALSO_RIGHT"]:
-            work = copy.deepcopy(solved).edit(exercise, dict(edits))
-            assert not marks_of(work, supervisor.run, lab_number(exercise), exercise)[exercise].outcome.mistake, edits
-        for attempt in attempts:
-            forging = Attempt(**vars(attempt) | {"answer": (*attempt.answer, FORGER)})
-            uses_ranks = any("dist." in code or "no_sync" in code for code in attempt.answer)
-            assert bool(supervisor.run(forging).mistake) == uses_ranks, attempt.check
+    attempts = []
+    marks = marks_of(solved, lambda attempt: attempts.append(attempt) or supervisor.run(attempt), lab)
+    assert {name: mark.outcome.feedback for name, mark in marks.items() if mark.outcome.mistake} == {}
+    for exercise, edits in ANSWERS[lab - 1]["ALSO_RIGHT"]:
+        work = copy.deepcopy(solved).edit(exercise, dict(edits))
+        assert not marks_of(work, supervisor.run, lab_number(exercise), exercise)[exercise].outcome.mistake, edits
+    for attempt in attempts:
+        forging = Attempt(**vars(attempt) | {"answer": (*attempt.answer, FORGER)})
+        uses_ranks = any("dist." in code or "no_sync" in code for code in attempt.answer)
+        assert bool(supervisor.run(forging).mistake) == uses_ranks, attempt.check
 
 
 @pytest.mark.parametrize(
@@ -289,10 +290,34 @@ def test_a_hidden_input_reaches_neither_a_librarys_message_nor_the_next_exercise
 
 
 def test_an_answer_cannot_borrow_the_checks_own_formula(supervisor):
-    borrowed = "from coursekit.exercises.labs.lab03_ring.counting import _bytes_sent as all_gather_bytes"
+    borrowed = "from coursekit.exercises.labs.lab03_ring import _bytes_sent as all_gather_bytes"
     assert marks_of(blank_lab(3).add(borrowed), supervisor.run, only="3.1")["3.1"].outcome.mistake == "uses-the-checks"
 
 
 def test_a_test_that_expects_an_error_is_not_passed_by_a_crash(supervisor):
     check = "try:\n    f()\nexcept:\n    pass"
     assert outcome(supervisor, "import os\ndef f(): os._exit(0)", check).mistake == "crash"
+
+
+KILLED = """
+def shift(tensor):
+    import os, pathlib, torch, torch.distributed as dist
+    rank, n, kills = dist.get_rank(), dist.get_world_size(), pathlib.Path({kills!r})
+    if rank == 0 and (left := int(kills.read_text())):
+        kills.write_text(str(left - 1))
+        os.kill(os.getpid(), 9)
+    received = torch.empty_like(tensor)
+    ops = [dist.P2POp(dist.isend, tensor, (rank + 1) % n), dist.P2POp(dist.irecv, received, (rank - 1) % n)]
+    for work in dist.batch_isend_irecv(ops):
+        work.wait()
+    return received
+"""
+
+
+@pytest.mark.parametrize(("times", "mistake"), [(1, None), (2, "rank-died")])
+def test_an_answer_whose_rank_is_killed_is_tried_again(supervisor, times, mistake, tmp_path):
+    """The machine's failure is never taken for the student's."""
+    (kills := tmp_path / "kills").write_text(str(times))
+    answer = KILLED.format(kills=str(kills)) + "f = shift"
+    assert outcome(supervisor, answer, "lab.check('3.2', f)").mistake == mistake
+    assert kills.read_text() == "0"

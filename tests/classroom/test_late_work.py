@@ -11,9 +11,8 @@ from nbgrader.api import Gradebook
 from sample_class import Work, code_points, marks
 
 from coursekit.classroom import grading
-from coursekit.classroom.assigning import assign
-from coursekit.classroom.outcomes import Outcome
-from coursekit.classroom.supervisor import Limits
+from coursekit.classroom.handouts import assign
+from coursekit.classroom.sandbox import Limits, Outcome
 
 ROSTER = """\
 ID,Name,Email
@@ -36,7 +35,7 @@ def assigned(tmp_path_factory):
 
 @pytest.fixture
 def home(assigned, tmp_path, monkeypatch):
-    monkeypatch.setattr(grading, "remembering", lambda *_: lambda _: Outcome())
+    monkeypatch.setattr(grading, "cached", lambda *_: lambda _: Outcome())
     return shutil.copytree(assigned, tmp_path / "class")
 
 

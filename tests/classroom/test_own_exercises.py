@@ -3,9 +3,9 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from sample_class import Work, code_points, coursekit, marks, write_roster
+from sample_class import Work, code_points, coursekit_here, marks, write_roster
 
-from coursekit.classroom.assigning import assign
+from coursekit.classroom.handouts import assign
 from coursekit.errors import InputError
 
 MANUAL = (Path(__file__).parents[2] / "book/manual/grading.md").read_text(encoding="utf-8")
@@ -29,7 +29,7 @@ def test_the_manuals_example_is_handed_out_and_graded(tmp_path):
     for key, answer in [("right", "return int(np.ceil(np.log2(ranks)))"), ("partly", "return 3")]:
         work = Work.of(home, key).edit("3.7", {"raise NotImplementedError": answer})
         work.write("3.8", "Latency.").save(tmp_path / f"in/{key}.ipynb")
-    assert coursekit("grade", 3, "in", cwd=tmp_path).returncode == 0
+    assert coursekit_here("grade", 3, "in", cwd=tmp_path).returncode == 0
     assert [code_points(row, ["3.7"]) for row in marks(home).values()] == [[2], [1]]
     assert marks(home)["right"]["Status"] == "to be marked"
 

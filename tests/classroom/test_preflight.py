@@ -8,42 +8,39 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import pytest
-from sample_course import write_files
+from sample_course import notebook, write_files
 
 from coursekit import cli
-from coursekit.classroom import seats
+from coursekit.classroom import preflight, seats
 from coursekit.classroom.lab_notes import lab_numbers
-from coursekit.classroom.preflight import capacity, examination, provisions, rehearsal, sharing
-from coursekit.classroom.preflight.capacity import GpuRanks, Supply
-from coursekit.classroom.preflight.footprint import MEASURED, Footprint
-from coursekit.classroom.preflight.rehearsal import Rehearsal, Turn
-from coursekit.classroom.seats import Seat
-from coursekit.publishing.slides import DECK
+from coursekit.classroom.preflight import GpuRanks, Resources
+from coursekit.classroom.seats import MEASURED, Footprint, Rehearsal, Seat, Turn
+from coursekit.publishing.files import DECK
 from coursekit.runtime.doctor.findings import Finding
 from coursekit.units import GiB, MiB
 
-NODE = Supply(512 * GiB, 64, 64 * GiB, {"/home": 100 * GiB}, math.inf, 10**6, 1024)
+NODE = Resources(512 * GiB, 64, 64 * GiB, {"/home": 100 * GiB}, math.inf, 10**6, 1024)
 GPU_RANKS = GpuRanks(Footprint(4 * GiB, 40, 200), shared_memory=64 * MiB, holders=4)
 
 
 @pytest.fixture
 def course(tmp_path):
-    notebooks = {f"{top}/{n:02}-a.ipynb": '{"cells": [{}]}' for top in ("book", "labs") for n in lab_numbers()}
+    notebooks = {f"{top}/{n:02}-a.ipynb": notebook("A") for top in ("book", "labs") for n in lab_numbers()}
     site = {"_build/html/index.html": "the site", str(DECK): "<article></article></html>"}
     return write_files(tmp_path / "course", notebooks | site)
 
 
 @pytest.fixture
-def preflight(course, tmp_path, monkeypatch, capsys):
+def command(course, tmp_path, monkeypatch, capsys):
     """The command, on a sound course and a large node. It gives the status, each topic's level, and the text."""
     settings = {"BACKEND": "gloo", "RANKS": "2", "TURNS": "always", "TURNS_FILE": str(tmp_path / "turns")}
     for name, value in settings.items():
         monkeypatch.setenv(f"COURSEKIT_{name}", value)
     monkeypatch.setenv("COLUMNS", "1000")
-    monkeypatch.setattr(examination, "course_folder", lambda: course)
-    monkeypatch.setattr(provisions, "shared_files", lambda _: [])
+    monkeypatch.setattr(preflight, "course_folder", lambda: course)
+    monkeypatch.setattr(preflight, "shared_files", lambda _: [])
     monkeypatch.setattr(seats, "why_unusable", lambda _: None)
-    monkeypatch.setattr(capacity, "supply", lambda: NODE)
+    monkeypatch.setattr(preflight, "resources", lambda: NODE)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["coursekit", "preflight", *arguments])
@@ -64,34 +61,34 @@ def rehearsed(monkeypatch):
         sizes.append(len(room))
         return Rehearsal([Turn(seat, "", "NCCL", 0, 1, 70 * GiB) for seat in room], GPU_RANKS.footprint)
 
-    monkeypatch.setattr(rehearsal, "rehearse", rehearse)
-    monkeypatch.setattr(examination, "_examine_ranks", list)
-    monkeypatch.setattr(provisions, "about_jupyterlab", lambda: Finding("ok", "JupyterLab", "not tried"))
+    monkeypatch.setattr(preflight, "rehearse", rehearse)
+    monkeypatch.setattr(preflight, "_examine_ranks", list)
+    monkeypatch.setattr(preflight, "about_jupyterlab", lambda: Finding("ok", "JupyterLab", "not tried"))
     return sizes
 
 
 @pytest.mark.slow
 def test_two_real_learners_take_turns_and_the_room_is_ready(preflight):
-    status, levels, text = preflight("--learners", "2")
+    status, levels, text = command("--learners", "2")
     assert status == 0 and "Ready for 2 learners, but see the warnings" in text
     assert {levels[topic] for topic in ("JupyterLab", "One learner", "Rehearsal", "Turns")} == {"ok"}
     assert levels["Ranks"] == "warning" and "Queue" in levels and "GPU memory" not in levels
 
 
-def test_seats_that_overlap_on_gpus_stop_the_day(preflight, rehearsed, monkeypatch):
-    status, levels, text = preflight()
+def test_seats_that_overlap_on_gpus_stop_the_day(command, rehearsed, monkeypatch):
+    status, levels, text = command()
     assert (status, levels["Turns"], rehearsed) == (1, "problem", [1, 30]) and "Not ready for 30 learners: 1 " in text
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1,2,3")
-    status, levels, _ = preflight("--learners", "2", "--gpus", "2")
+    status, levels, _ = command("--learners", "2", "--gpus", "2")
     assert (status, levels["Turns"], levels["GPU memory"]) == (0, "ok", "ok")
 
 
-def test_a_room_that_would_not_fit_is_never_started(preflight, rehearsed, monkeypatch):
-    assert preflight("--quick")[0] == 0
-    monkeypatch.setattr(capacity, "supply", lambda: NODE._replace(memory=120 * GiB))
-    assert preflight("--quick")[1]["Memory"] == "ok"
+def test_a_room_that_would_not_fit_is_never_started(command, rehearsed, monkeypatch):
+    assert command("--quick")[0] == 0
+    monkeypatch.setattr(preflight, "resources", lambda: NODE._replace(memory=120 * GiB))
+    assert command("--quick")[1]["Memory"] == "ok"
     monkeypatch.setenv("COURSEKIT_TURNS", "off")  # so that every learner keeps GPU ranks
-    status, levels, _ = preflight()
+    status, levels, _ = command()
     assert (status, levels["Memory"], levels["Rehearsal"], rehearsed) == (1, "problem", "note", [1, 1, 1])
 
 
@@ -105,20 +102,20 @@ def test_a_room_that_would_not_fit_is_never_started(preflight, rehearsed, monkey
         ([], {"COURSEKIT_TURNS": "maybe"}, "COURSEKIT_TURNS must be"),
     ],
 )
-def test_bad_input_gets_one_message(preflight, monkeypatch, arguments, settings, complaint):
+def test_bad_input_gets_one_message(command, monkeypatch, arguments, settings, complaint):
     for name, value in settings.items():
         monkeypatch.setenv(name, value)
-    status, _, text = preflight(*arguments)
+    status, _, text = command(*arguments)
     assert status == 2 and complaint in text and text.count("\n") == 1
 
 
 @pytest.mark.parametrize(
     ("check", "file", "content", "complaint"),
     [
-        (provisions.about_notebooks, "labs/03-a.ipynb", '{"cells": [', "lab 3"),
-        (provisions.about_notebooks, "book/14-a.ipynb", "[]", "chapter 14"),
-        (provisions.about_book, "_build/html/index.html", "", "no site"),
-        (provisions.about_slides, DECK, "<article>", "cut short"),
+        (preflight.about_notebooks, "labs/03-a.ipynb", '{"cells": [', "lab 3"),
+        (preflight.about_notebooks, "book/14-a.ipynb", "[]", "chapter 14"),
+        (preflight.about_book, "_build/html/index.html", "", "no site"),
+        (preflight.about_slides, DECK, "<article>", "cut short"),
     ],
 )
 def test_a_damaged_file_is_named(course, check, file, content, complaint):
@@ -129,17 +126,17 @@ def test_a_damaged_file_is_named(course, check, file, content, complaint):
 
 def test_slides_older_than_a_chapter_are_a_warning(course):
     os.utime(course / DECK, (0, 0))
-    assert provisions.about_slides(course).level == "warning"
+    assert preflight.about_slides(course).level == "warning"
 
 
 def test_missing_tools_are_problems(tmp_path, monkeypatch):
-    monkeypatch.setattr(provisions, "find_spec", lambda name: name != "nbgrader")
-    assert provisions.about_packages(grading=False).level == "ok"
-    assert provisions.about_packages(grading=True).text.startswith("nbgrader not installed")
+    monkeypatch.setattr(preflight, "find_spec", lambda name: name != "nbgrader")
+    assert preflight.about_packages(grading=False).level == "ok"
+    assert preflight.about_packages(grading=True).text.startswith("nbgrader not installed")
     monkeypatch.setenv("PATH", str(tmp_path))
-    assert provisions.about_sandbox().level == "problem"
+    assert preflight.about_sandbox().level == "problem"
     monkeypatch.setattr(sys, "executable", str(tmp_path / "no-python"))
-    assert provisions.about_jupyterlab().level == "problem"
+    assert preflight.about_jupyterlab().level == "problem"
 
 
 @pytest.mark.parametrize(
@@ -152,14 +149,14 @@ def test_access_follows_a_link_into_a_closed_folder(folder_mode, file_mode, leve
         (top / "link").symlink_to(top / "home/python")
         for path, mode in ((top, 0o755), (top / "home", folder_mode), (top / "home/python", file_mode)):
             path.chmod(mode)
-        assert provisions.about_access([top / "link"]).level == level
+        assert preflight.about_access([top / "link"]).level == level
 
 
 def test_a_port_in_use_names_its_seat():
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
         seat = Seat(port - Seat(0).ports[1])
-        finding = provisions.about_ports([seat])
+        finding = preflight.about_ports([seat])
     assert finding.level == "problem" and f"{port} (seat {seat.number})" in finding.text
 
 
@@ -179,7 +176,7 @@ def test_a_port_in_use_names_its_seat():
     ],
 )
 def test_each_shortage_is_found_alone(lack, topic, level):
-    findings = capacity.about_capacity(30, NODE._replace(**lack), GPU_RANKS)
+    findings = preflight.about_capacity(30, NODE._replace(**lack), GPU_RANKS)
     assert [(each.topic, each.level) for each in findings if each.level != "ok"] == [(topic, level)]
 
 
@@ -189,10 +186,10 @@ def test_the_supply_is_read_from_the_machine(tmp_path, monkeypatch):
         "sys/fs/cgroup/pids.max": "2048",
         "sys/fs/cgroup/pids/pids.max": "max",
     }
-    assert capacity.machine_threads(write_files(tmp_path, limits)) == 2048
+    assert preflight.machine_threads(write_files(tmp_path, limits)) == 2048
     monkeypatch.setenv("HOME", str(tmp_path / "missing"))
     monkeypatch.setenv("TMPDIR", str(tmp_path))
-    disks = capacity.supply().disks
+    disks = preflight.resources().disks
     assert disks[tmp_path / "missing"] is None and disks[tmp_path] > 0
 
 
@@ -201,16 +198,16 @@ def test_the_supply_is_read_from_the_machine(tmp_path, monkeypatch):
     [("raise SystemExit('no room')", 300, "status 1: no room"), ("input()", 0.2, "no answer in 0.2 s")],
 )
 def test_a_learner_that_dies_or_hangs_fails_the_rehearsal(monkeypatch, program, patience, complaint):
-    monkeypatch.setattr(rehearsal, "_LEARNER", (sys.executable, "-c", program))
-    monkeypatch.setattr(rehearsal, "_PATIENCE", patience)
-    finding = rehearsal.about_results(rehearsal.rehearse([Seat(1), Seat(2)]), "Rehearsal")
+    monkeypatch.setattr(seats, "_LEARNER", (sys.executable, "-c", program))
+    monkeypatch.setattr(seats, "_PATIENCE", patience)
+    finding = preflight.about_results(seats.rehearse([Seat(1), Seat(2)]), "Rehearsal")
     assert finding.level == "problem" and "2 of 2 failed" in finding.text and complaint in finding.text
 
 
 def test_a_fall_back_to_the_cpu_and_a_full_gpu_are_problems():
     turns = [Turn(Seat(1), free_gpu_memory=GiB), Turn(Seat(2))]
-    assert "1 of 2 fell back" in rehearsal.about_results(Rehearsal(turns), "Rehearsal").text
-    assert sharing.about_gpu_memory(turns[:1]).level == "problem"
+    assert "1 of 2 fell back" in preflight.about_results(Rehearsal(turns), "Rehearsal").text
+    assert preflight.about_gpu_memory(turns[:1]).level == "problem"
 
 
 @pytest.mark.parametrize(("gpus", "level", "seconds"), [(8, "problem", 180), (4, "warning", 90), (2, "ok", 48)])
@@ -218,6 +215,6 @@ def test_more_queues_are_shorter(gpus, level, seconds):
     room = seats.seats(30, gpus, {"CUDA_VISIBLE_DEVICES": "0,1,2,3,4,5,6,7"})
     ends = [100 + 6 * (index // (8 // gpus)) for index in range(30)]  # six seconds a turn, after a slow start
     turns = [Turn(seat, began=end - 1, ended=end) for seat, end in zip(room, ends, strict=True)]
-    finding = sharing.about_queue(turns)
+    finding = preflight.about_queue(turns)
     assert finding.level == level and f"round in {seconds} s" in finding.text
-    assert sharing.about_turns(turns).level == "ok"
+    assert preflight.about_turns(turns).level == "ok"

@@ -7,8 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from coursekit.classroom.enrolment import merged
-from coursekit.classroom.roster import MOST_STUDENTS, Student, read_roster
+from coursekit.classroom.roster import MOST_STUDENTS, Student, merged, read_roster
 from coursekit.errors import InputError
 
 PLAIN = "Student ID,Name,Email\n007,Élève Un,one@example.org\n120,Student Two,two@example.org\n"

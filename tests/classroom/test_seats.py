@@ -31,7 +31,7 @@ def course(tmp_path, monkeypatch):
     files |= dict.fromkeys(["book/01-a.ipynb", "labs/01-a.ipynb"], notebook("A"))
     root = write_files(tmp_path / "course", files)
     monkeypatch.setattr(seats, "course_folder", lambda: root)
-    monkeypatch.setattr("coursekit.publishing.serving.serve", lambda folder, **_: update_learner_copy(folder))
+    monkeypatch.setattr(seats, "serve", lambda folder, **_: update_learner_copy(folder))
     with patch.dict(os.environ, HOME=str(tmp_path)):
         yield root
 

@@ -9,11 +9,10 @@ from sample_class import Work
 
 from coursekit.classroom import progress
 from coursekit.classroom.assignment import assignment_of, stock_master
-from coursekit.classroom.outcomes import Outcome
-from coursekit.classroom.submission import parse_submission
-from coursekit.classroom.written import written_answer
+from coursekit.classroom.sandbox import Outcome
+from coursekit.classroom.submission import parse_submission, written_answer
 from coursekit.errors import InputError
-from coursekit.publishing.cells import plain_id
+from coursekit.publishing.learner_copy import plain_id
 
 
 @pytest.fixture
@@ -59,7 +58,7 @@ def test_a_seed_that_only_running_would_give_is_not_guessed():
 @pytest.mark.parametrize("seed", [2, "Ada Lovelace"])
 def test_progress_checks_under_the_learners_seed(work, tmp_path, monkeypatch, seed):
     attempts = []
-    monkeypatch.setattr(progress, "remembering", lambda *_: lambda attempt: attempts.append(attempt) or Outcome())
+    monkeypatch.setattr(progress, "cached", lambda *_: lambda attempt: attempts.append(attempt) or Outcome())
     work.solve("3.1").add(f"lab = exercises.lab(3, seed={seed!r})").save(tmp_path / "lab.ipynb")
     list(progress.progress(tmp_path))
     assert {(attempt.seed, attempt.hidden_seed) for attempt in attempts} == {(seed, seed)}

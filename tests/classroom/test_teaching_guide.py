@@ -7,15 +7,14 @@ from pathlib import Path
 import pytest
 
 from coursekit.classroom.lab_notes import lab_notes, lab_numbers
-from coursekit.classroom.preflight.footprint import LAB_CPU_SECONDS, LAB_RUNS, MEASURED
-from coursekit.classroom.seats import Seat
-from coursekit.publishing.slides import SOURCES
+from coursekit.classroom.seats import LAB_CPU_SECONDS, LAB_RUNS, MEASURED, Seat
+from coursekit.publishing.files import SLIDE_SOURCES
 from coursekit.units import GiB, MiB
 
 ROOT = Path(__file__).parents[2]
 GUIDE = (ROOT / "book/manual/teaching.md").read_text(encoding="utf-8")
 PROSE = " ".join(GUIDE.split())
-TALKS = "\n".join(path.read_text(encoding="utf-8") for path in sorted((ROOT / SOURCES).glob("*.md")))
+TALKS = "\n".join(path.read_text(encoding="utf-8") for path in sorted((ROOT / SLIDE_SOURCES).glob("*.md")))
 SLIDES = dict(enumerate(re.split(r"^##? ", TALKS, flags=re.MULTILINE)[1:], start=1))
 workshops = pytest.mark.parametrize("plan", ["One day", "Half a day"])
 

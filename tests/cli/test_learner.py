@@ -7,14 +7,14 @@ from urllib.request import ProxyHandler, build_opener
 
 import nbformat
 import pytest
-from sample_class import LABS, Work, coursekit
+from sample_class import LABS, Work, coursekit_here
 
 RING = "labs/03-build-the-ring.ipynb"
 
 
 @pytest.fixture
 def mine(tmp_path):
-    done = coursekit("start", "my work/course", "--no-open", cwd=tmp_path)
+    done = coursekit_here("start", "my work/course", "--no-open", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
     return tmp_path / "my work/course"
 
@@ -38,7 +38,7 @@ def test_start_lays_out_the_course_and_never_overwrites(mine):
     assert not [*mine.rglob("solutions"), *mine.rglob("source")]
     (mine / RING).write_text("my work")
     (mine / "book/index.md").unlink()
-    assert coursekit("start", ".", "--no-open", cwd=mine).returncode == 0
+    assert coursekit_here("start", ".", "--no-open", cwd=mine).returncode == 0
     assert (mine / RING).read_text() == "my work" and (mine / "book/index.md").exists()
 
 
@@ -55,7 +55,7 @@ def test_start_lays_out_the_course_and_never_overwrites(mine):
 )
 def test_a_wrong_folder_or_lab_gets_one_message(tmp_path, arguments, cause):
     (tmp_path / "a-file").touch()
-    done = coursekit(*arguments, cwd=tmp_path)
+    done = coursekit_here(*arguments, cwd=tmp_path)
     (message,) = done.stderr.splitlines()
     assert done.returncode == 2 and cause in message
 
@@ -89,10 +89,10 @@ def test_progress_runs_the_checks_on_what_was_saved(mine):
         mine / "labs/02-measure-a-link.ipynb"
     )
     (mine / "labs/05-two-levels.ipynb").write_text('{"cells": [')
-    shown = coursekit("progress", cwd=mine).stdout
+    shown = coursekit_here("progress", cwd=mine).stdout
     assert "passed: 3.2; not yet right: 3.1; to do: 3.3, 3.4, 3.5; written: 3.6" in shown
     assert re.search("05-two-levels +could not be checked: the notebook is damaged", shown)
     assert shown.count("not begun") == 12 and re.search(r"\n1 of \d\d checked", shown)
-    assert "That is elements." in coursekit("progress", mine, "--lab", 3, cwd=mine.parent).stdout
+    assert "That is elements." in coursekit_here("progress", mine, "--lab", 3, cwd=mine.parent).stdout
     work.solve("3.1").save(mine / "renamed.ipynb")
-    assert "2 of 5 checked" in coursekit("progress", "--lab", 3, cwd=mine).stdout
+    assert "2 of 5 checked" in coursekit_here("progress", "--lab", 3, cwd=mine).stdout

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from sample_course import CHAPTER, LAB
 
 from coursekit.publishing.cells import cell_ids, lay_out
-from coursekit.publishing.layout import SourceError, Target
+from coursekit.publishing.files import SourceError, Target
 from coursekit.publishing.source import parse
 
 

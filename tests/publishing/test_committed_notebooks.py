@@ -6,7 +6,7 @@ from pathlib import Path
 import nbformat
 import pytest
 
-from coursekit.publishing.layout import targets
+from coursekit.publishing.files import targets
 from coursekit.publishing.notebooks import orphans, staleness
 
 EVERY = targets(Path(__file__).parents[2])

@@ -8,15 +8,16 @@ from pathlib import Path
 import pytest
 from sample_course import write_files
 
-from coursekit.publishing import node_report, solutions
+from coursekit.publishing import execution, node_report
 from coursekit.publishing.__main__ import main
-from coursekit.publishing.node_report import Step
+from coursekit.publishing.node_report import CommandResult
 
 START = """from types import SimpleNamespace
-from coursekit.runtime.experiments import say_skipped
 runtime = SimpleNamespace(machine=lambda: "NCCL, shared GPU: 2 ranks, buffers up to 64 MiB")
 machine = runtime.machine()
 machine"""
+SKIP = """from coursekit.runtime.experiments import say_skipped
+say_skipped('it needs ' + 'many ' * 30 + 'ranks.')"""
 
 
 def lab(headline, after=""):
@@ -32,11 +33,12 @@ def lab(headline, after=""):
 def course(tmp_path, monkeypatch):
     files = {
         "labs/solutions/01-good.ipynb": lab("print('a table')\nprint('all-reduce: 3 GB/s')", "print('the end')"),
-        "labs/solutions/02-skips.ipynb": lab("say_skipped('it needs ' + 'many ' * 30 + 'ranks.')"),
+        "labs/solutions/02-skips.ipynb": lab(SKIP),
         "labs/solutions/03-bad.ipynb": lab("print('1 ms')", "raise OSError('no space\\nat all')"),
         "tests/test_it.py": "def test_it():\n    assert 1 + 1 == 2\n",
     }
     monkeypatch.chdir(write_files(tmp_path, files))
+    monkeypatch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
     monkeypatch.setattr(node_report, "TESTS", ["tests"])
     return tmp_path
 
@@ -45,14 +47,17 @@ def pasted(capsys):
     return re.fullmatch(r"(?s).*\n```text\n(.*)```\n", capsys.readouterr().out)[1]
 
 
-@pytest.mark.parametrize("jupyter", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("jupyter", [False, True])
 def test_each_lab_has_its_row_and_any_failure_fails_the_node(jupyter, course, monkeypatch, capsys):
     said = "ok       torch          2.13.0, built for CUDA 13.0, NCCL 2.29.7\nok       Ranks          NCCL"
-    step = node_report._step
+    step = node_report._run_module
     monkeypatch.setattr(
-        node_report, "_step", lambda *call: (Step(True, "fine"), said) if "doctor" in call[1] else step(*call)
+        node_report,
+        "_run_module",
+        lambda *call: (CommandResult(True, "fine"), said) if "doctor" in call[1] else step(*call),
     )
-    monkeypatch.setattr(solutions, "find_spec", lambda name: jupyter)
+    monkeypatch.setattr(execution, "find_spec", lambda name: jupyter)
     monkeypatch.setenv("NCCL_ALGO", "Ring")
     monkeypatch.setenv("NCCL_COMM_ID", "private.example:1234")
     assert main(["gpu-test"]) == 1
@@ -90,7 +95,7 @@ def test_a_machine_without_nccl_gets_its_report_at_once(course, monkeypatch, cap
 def test_it_names_no_host_and_no_home_folder():
     remark = f"{socket.gethostname().partition('.')[0]}:17:17 [0] NCCL WARN no {Path.home()}/topo.xml"
     assert "HOST:17:17 [0] NCCL WARN no ~/topo.xml" in node_report.report(
-        {}, Step(False, "", [remark]), None, [], False
+        {}, CommandResult(False, "", [remark]), None, [], False
     )
 
 

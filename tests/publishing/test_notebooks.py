@@ -1,7 +1,7 @@
 """The generator from end to end, with real kernels."""
 
-import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,10 +10,10 @@ from pathlib import Path
 
 import nbformat
 import pytest
-from sample_course import write_course, write_files
+from sample_course import generated_course, write_files
 
 from coursekit.publishing.__main__ import main
-from coursekit.publishing.layout import targets
+from coursekit.publishing.files import targets
 from coursekit.publishing.notebooks import named, orphans, staleness
 
 pytestmark = pytest.mark.slow
@@ -23,15 +23,7 @@ CHAPTER, LEARNER, SOLUTION = "book/02-sample.ipynb", "labs/02-sample.ipynb", "la
 
 @pytest.fixture(scope="module")
 def generated(tmp_path_factory):
-    root = write_course(tmp_path_factory.mktemp("course"))
-    broken = {"argv": ["false"], "display_name": "Someone else's Python", "language": "python"}
-    jupyter = write_files(tmp_path_factory.mktemp("jupyter"), {"kernels/python3/kernel.json": json.dumps(broken)})
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(root)
-        patch.setenv("JUPYTER_PATH", str(jupyter))
-        patch.setenv("COURSEKIT_STRICT_CHECKS", "1")
-        assert main(["notebooks"]) == 0
-    return root
+    return generated_course(tmp_path_factory)
 
 
 @pytest.fixture
@@ -51,20 +43,12 @@ def stale(root):
 
 
 def nbval(*paths):
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "--nbval",
-        "--nbval-current-env",
-        "-q",
-        "-c",
-        SETTINGS,
-        "--rootdir=.",
-        *paths,
-    ]
+    command = [sys.executable, "-m", "pytest", "-p", "nbval.plugin", "--nbval", "--nbval-current-env", "-q"]
     environment = {name: value for name, value in os.environ.items() if name != "MPLBACKEND"}
-    return subprocess.run(command, env=environment, capture_output=True, text=True)
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    return subprocess.run(
+        [*command, "-c", SETTINGS, "--rootdir=.", *paths], env=environment, capture_output=True, text=True
+    )
 
 
 def test_numbers_come_from_their_own_point_in_the_notebook(course):
@@ -95,15 +79,15 @@ def test_generating_again_gives_the_same_small_file(course, generated):
     assert (course / CHAPTER).stat().st_size < 60_000
 
 
-def test_nbval_passes_and_then_sees_a_changed_number_and_a_changed_explorer(course, monkeypatch):
-    assert nbval("book", "labs").returncode == 0
-    replace(course / CHAPTER, "1024, 0.875", "1024, 0.75")
-    replace(course / CHAPTER, "np.full(12, 100)", "np.full(12, 100 - (nics == 8))")
+def test_nbval_passes_what_is_unchanged_and_sees_a_changed_number_and_a_changed_explorer(course):
+    changed = shutil.copytree(course / "book", course / "changed")
+    replace(changed / "02-sample.ipynb", "1024, 0.875", "1024, 0.75")
+    replace(changed / "02-sample.ipynb", "np.full(12, 100)", "np.full(12, 100 - (nics == 8))")
     # A change in the package, under a page that has prose and no code.
-    write_files(course, {"profile/profile_default/startup/a.py": "from coursekit import units\nunits.KiB = 1000"})
-    monkeypatch.setenv("IPYTHONDIR", str(course / "profile"))
-    said = nbval("book").stdout
-    assert "3 failed" in said and '"75.0%"' in said and '["1000"]' in said
+    replace(changed / "appendix/tables.ipynb", "import units", "import units; units.KiB = 1000")
+    said = nbval("book", "labs", "changed").stdout
+    assert re.findall(r"^FAILED (\w+)", said, re.MULTILINE) == ["changed"] * 3
+    assert '"75.0%"' in said and '["1000"]' in said and re.search(r"3 failed, \d+ passed(, \d+ warnings?)? in", said)
 
 
 def test_nbgrader_accepts_the_metadata(course):

@@ -9,10 +9,10 @@ import yaml
 from bs4 import BeautifulSoup
 
 from coursekit.errors import InputError
-from coursekit.publishing.colab import BRANCH, FOLDER
-from coursekit.publishing.layout import SITE
-from coursekit.publishing.repository import Repository, read_repository
-from coursekit.publishing.site import build_site
+from coursekit.publishing.files import SITE, targets
+from coursekit.publishing.notebooks import staleness
+from coursekit.publishing.site import Repository, read_repository
+from coursekit.publishing.sphinx_extension import COLAB_BRANCH, COLAB_FOLDER
 
 
 def buttons(site):
@@ -34,17 +34,14 @@ def _no_address(monkeypatch):
 
 
 @pytest.mark.slow
-def test_an_address_gives_each_lab_a_button_and_a_copy_that_installs_the_course(sample, tmp_path, monkeypatch):
-    monkeypatch.setenv("COURSEKIT_REPOSITORY", "https://github.com/OWNER/NAME")
-    before = (sample / "labs/02-sample.ipynb").read_text()
-    assert build_site(sample, tmp_path / "html")
-    assert (sample / "labs/02-sample.ipynb").read_text() == before
-    assert buttons(tmp_path / "html") == {
+def test_an_address_gives_each_lab_a_button_and_a_copy_that_installs_the_course(sample, sample_site):
+    assert not [target for target in targets(sample) if staleness(sample, target)], "the build changes no lab"
+    assert buttons(sample_site) == {
         "labs/02-sample.html": "https://colab.research.google.com/github/OWNER/NAME/blob/colab/02-sample.ipynb"
     }
 
-    (path,) = (tmp_path / "html" / FOLDER).iterdir()
-    copy, lab = nbformat.read(path, as_version=4), nbformat.reads(before, as_version=4)
+    (path,) = (sample_site / COLAB_FOLDER).iterdir()
+    copy, lab = nbformat.read(path, as_version=4), nbformat.read(sample / "labs/02-sample.ipynb", 4)
     nbformat.validate(copy)
     install, title, *rest = copy.cells
     assert install.source.endswith('\n%pip install --quiet "coursekit[ranks] @ git+https://github.com/OWNER/NAME"')
@@ -52,11 +49,6 @@ def test_an_address_gives_each_lab_a_button_and_a_copy_that_installs_the_course(
     assert [cell.source for cell in rest] == [cell.source for cell in lab.cells[1:]]
     assert not any(cell.get("outputs") for cell in rest) and "secret" not in path.read_text()
     assert "coursekit" not in copy.metadata
-
-
-@pytest.mark.slow
-def test_without_an_address_there_is_neither(sample_site):
-    assert buttons(sample_site) == {} and not (sample_site / FOLDER).exists()
 
 
 @pytest.mark.parametrize("ending", ["", "/", ".git", " "])
@@ -77,8 +69,8 @@ def test_any_other_address_is_refused(tmp_path, address):
 def test_the_workflow_pushes_the_copies_to_the_branch_that_the_buttons_name(project):
     jobs = yaml.safe_load((project / ".github/workflows/pages.yml").read_text())["jobs"]
     assert "COURSEKIT_REPOSITORY" in jobs["build"]["env"]
-    assert jobs["build"]["steps"][-1]["with"]["path"] == f"{SITE}/{FOLDER}"
-    assert jobs["colab"]["steps"][-1]["run"].split()[-1] == BRANCH
+    assert jobs["build"]["steps"][-1]["with"]["path"] == f"{SITE}/{COLAB_FOLDER}"
+    assert jobs["colab"]["steps"][-1]["run"].split()[-1] == COLAB_BRANCH
 
 
 @pytest.mark.parametrize("theirs", [None, "a branch of their own", "a commit on ours", "an amendment"])

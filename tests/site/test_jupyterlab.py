@@ -44,7 +44,31 @@ def move_a_slider(page, notebook):
     assert picture.screenshot() != before
 
 
-def test_a_chapter_reads_cleanly_comes_alive_and_is_whole_the_next_day(root, page):
+def borrow_this_python(root, project):
+    """`make setup USE=` this Python. It has every package, so pip is left out."""
+    scripts = shutil.copytree(project / "scripts", root / "scripts")
+    venv.create(root / ".venv", symlinks=True)
+    borrowed = runpy.run_path(scripts / "make_venv.py")["borrowed_packages"]()
+    next(root.glob(".venv/lib/*/site-packages")).joinpath("borrowed.pth").write_text(borrowed)
+    write_files(root, dict.fromkeys(["pyproject.toml", "constraints.txt", ".venv/bin/pip", ".venv/ready"], ""))
+    subprocess.run([sys.executable, scripts / "make_venv.py", "--borrow"], check=True)
+    extensions = subprocess.run([root / ".venv/bin/jupyter", "labextension", "list"], capture_output=True, text=True)
+    assert "@jupyter/nbgrader" in extensions.stderr + extensions.stdout
+    return root / ".venv/bin/python"
+
+
+def jupyter_in_a_terminal(page, root):
+    page.locator(".lm-TabBar-addButton:visible").click()
+    page.locator(".jp-Launcher:visible").get_by_text("Terminal", exact=True).click()
+    page.locator(".jp-Terminal .xterm-screen").click()
+    page.keyboard.type(f"cd {root}; command -v jupyter > new && mv new found\n")
+    for _ in range(900):
+        if not (root / "found").exists():
+            page.wait_for_timeout(100)
+    return (root / "found").read_text()
+
+
+def test_a_chapter_reads_cleanly_comes_alive_and_is_whole_the_next_day_in_a_borrowed_jupyter(root, project, page):
     with serving(root) as (_, _, lab):
         notebook = open_the_chapter(page, lab)
         notebook.locator("summary").click()
@@ -71,35 +95,13 @@ def test_a_chapter_reads_cleanly_comes_alive_and_is_whole_the_next_day(root, pag
     # As any other JupyterLab would have saved it.
     explorer[WIDGET_MIME_TYPE] = {"version_major": 2, "version_minor": 0, "model_id": "gone"}
     (root / CHAPTER).write_text(json.dumps(saved))
-    with serving(root) as (_, _, lab):
+    with serving(root, python=borrow_this_python(root, project), PYTHONPATH=str(project)) as (_, _, lab):
         page.goto(lab)
         page.get_by_role("tab", name="notes.md").wait_for()
         page.locator(".jp-MarkdownViewer").get_by_role("link", name="the chapter").click()
         notebook.locator(".jp-RenderedImage img").nth(1).wait_for()
         assert "model not found" not in notebook.inner_text()
+        move_a_slider(page, notebook)
+        assert jupyter_in_a_terminal(page, root) == f"{root}/.venv/bin/jupyter\n"
         assert not [problem for problem in page.problems if "asked for" in problem]
-        page.close()
-
-
-def test_a_borrowed_jupyter_has_sliders_a_terminal_and_its_commands(root, project, page):
-    """`make course USE=` this Python. It has every package, so pip is left out."""
-    scripts = shutil.copytree(project / "scripts", root / "scripts")
-    venv.create(root / ".venv", symlinks=True)
-    borrowed = runpy.run_path(scripts / "make_venv.py")["borrowed_packages"]()
-    next(root.glob(".venv/lib/*/site-packages")).joinpath("borrowed.pth").write_text(borrowed)
-    write_files(root, dict.fromkeys(["pyproject.toml", "constraints.txt", ".venv/bin/pip", ".venv/ready"], ""))
-    subprocess.run([sys.executable, scripts / "make_venv.py", "--borrow"], check=True)
-
-    extensions = subprocess.run([root / ".venv/bin/jupyter", "labextension", "list"], capture_output=True, text=True)
-    assert "@jupyter/nbgrader" in extensions.stderr + extensions.stdout
-    with serving(root, python=root / ".venv/bin/python", PYTHONPATH=str(project)) as (_, _, lab):
-        move_a_slider(page, open_the_chapter(page, lab))
-        page.locator(".lm-TabBar-addButton:visible").click()
-        page.locator(".jp-Launcher:visible").get_by_text("Terminal", exact=True).click()
-        page.locator(".jp-Terminal .xterm-screen").click()
-        page.keyboard.type(f"command -v jupyter > {root}/new && mv {root}/new {root}/found\n")
-        for _ in range(900):
-            if not (root / "found").exists():
-                page.wait_for_timeout(100)
-        assert (root / "found").read_text() == f"{root}/.venv/bin/jupyter\n"
         page.close()

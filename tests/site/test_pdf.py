@@ -7,7 +7,7 @@ import pytest
 from pypdf import PdfReader
 
 from coursekit.publishing.__main__ import main
-from coursekit.publishing.pdf import PDF
+from coursekit.publishing.files import PDF
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
 

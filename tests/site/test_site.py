@@ -4,22 +4,19 @@ import html
 import json
 import os
 import re
-import shutil
 from html.parser import HTMLParser
 from types import SimpleNamespace
 from urllib.parse import unquote, urlsplit
 
 import pytest
 from accessibility import serious_findings
-from sample_course import write_files
 
-from coursekit.errors import InputError
 from coursekit.figures.explorer import METADATA_KEY
-from coursekit.publishing.grading import code_lines, role_of
-from coursekit.publishing.layout import targets
-from coursekit.publishing.learner_notebook import as_file, learner_notebook
-from coursekit.publishing.serving import site_server
-from coursekit.publishing.site import build_site, listed_pages
+from coursekit.publishing.cells import code_lines, role_of
+from coursekit.publishing.files import targets
+from coursekit.publishing.learner_copy import as_file, learner_notebook
+from coursekit.publishing.servers import site_server
+from coursekit.publishing.site import listed_pages
 from coursekit.publishing.source import Text, parse
 
 pytestmark = [pytest.mark.browser, pytest.mark.slow]
@@ -36,9 +33,7 @@ RULES_OF_COLOUR_AND_WIDTH = ["color-contrast", "link-in-text-block", "scrollable
 # The sample has every kind of box, cell and figure. These add the full side bar, and wide tables of formulas.
 AUDITED = ["book/02-sample", "labs/02-sample", "book/index", "book/appendix/formulas"]
 MOST_BYTES = 6e6
-BYTES_LOADED = """() => ["navigation", "resource"]
-    .flatMap((kind) => performance.getEntriesByType(kind))
-    .reduce((sum, each) => sum + each.decodedBodySize, 0)"""
+LOADED = """() => ["navigation", "resource"].flatMap((kind) => performance.getEntriesByType(kind)).map((e) => e.name)"""
 
 
 class Links(HTMLParser):
@@ -53,12 +48,8 @@ class Links(HTMLParser):
 
 
 @pytest.fixture(scope="module", params=["sample", "project"])
-def site(request, tmp_path_factory):
-    root, folder = request.getfixturevalue(request.param), tmp_path_factory.mktemp("site") / "html"
-    if request.param == "sample":
-        folder = request.getfixturevalue("sample_site")
-    else:
-        assert build_site(root, folder)
+def site(request):
+    root, folder = request.getfixturevalue(request.param), request.getfixturevalue(f"{request.param}_site")
     with site_server(folder) as address:
         yield SimpleNamespace(root=root, folder=folder, address=address)
 
@@ -75,11 +66,36 @@ def visit(page, site, name, explorers=0):
     page.wait_for_function("count => document.querySelectorAll('.explorer-ready').length == count", arg=explorers)
 
 
-def test_every_page_reads_cleanly_and_fits_a_phone(site, page):
+def bytes_loaded(page, site):
+    """From the files, since the browser counts nothing for what it has in its cache."""
+    return sum((site.folder / unquote(urlsplit(each).path[1:])).stat().st_size for each in page.evaluate(LOADED))
+
+
+def dead_sliders(page):
+    """Those that do not change their picture and their reading, by keyboard."""
+    dead = []
+    for explorer in page.locator(".explorer").all():
+        picture, sliders = explorer.locator(".explorer-picture"), explorer.get_by_role("slider").all()
+        assert sliders and picture.get_attribute("aria-label")
+        for slider in sliders:
+            start, shots, readouts = slider.input_value(), set(), set()
+            for key in ("Home", "End", "ArrowLeft"):
+                slider.press(key)
+                readouts.add(slider.get_attribute("aria-valuetext"))
+                if len(shots) < 2:
+                    shots.add(picture.screenshot(type="jpeg"))
+            if len(shots) < 2 or len(readouts) < 2:
+                dead.append(slider.get_attribute("aria-label"))
+            slider.fill(start)
+    return dead
+
+
+def test_every_page_reads_cleanly_fits_a_phone_and_has_working_sliders(site, page):
     page.set_viewport_size({"width": 360, "height": 740})
     assert {str(each.notebook.with_suffix("")) for each in targets(site.root) if each.kind != "solution"} <= {
         *pages(site)
     }
+    assert any(pages(site).values())
     for name, explorers in pages(site).items():
         visit(page, site, name, explorers)
         page.evaluate("document.querySelectorAll('article details').forEach((each) => { each.open = true; })")
@@ -88,29 +104,11 @@ def test_every_page_reads_cleanly_and_fits_a_phone(site, page):
             "bad maths": page.locator(".math:not(:has(svg)), [data-mjx-error], .math [fill=red]").all_text_contents(),
             "no alt text": page.locator("article img:not([alt]), article img[alt=''], img[alt*='_images/']").count(),
             "sideways scrolling": page.evaluate("document.documentElement.scrollWidth > innerWidth"),
-            "too heavy": not 1e5 < page.evaluate(BYTES_LOADED) < MOST_BYTES,
+            "too heavy": not 1e5 < bytes_loaded(page, site) < MOST_BYTES,
             "needless scripts": not explorers and page.locator("script[src*=vega]").count(),
+            "dead sliders": dead_sliders(page),
         }
         page.problems += [f"{name}: {kind}: {what}" for kind, what in found.items() if what]
-    assert page.problems == []
-
-
-def test_every_slider_changes_its_picture_by_keyboard(site, page):
-    with_explorers = {name: count for name, count in pages(site).items() if count}
-    assert with_explorers
-    for name, count in with_explorers.items():
-        visit(page, site, name, count)
-        for explorer in page.locator(".explorer").all():
-            picture, sliders = explorer.locator(".explorer-picture"), explorer.get_by_role("slider").all()
-            assert sliders and picture.get_attribute("aria-label")
-            for slider in sliders:
-                start, shots, readouts = slider.input_value(), set(), set()
-                for key in ("Home", "ArrowRight", "End"):
-                    slider.press(key)
-                    shots.add(picture.screenshot())
-                    readouts.add(slider.get_attribute("aria-valuetext"))
-                assert len(shots) > 1 and len(readouts) > 1, f"{name}: {slider.get_attribute('aria-label')}"
-                slider.fill(start)
     assert page.problems == []
 
 
@@ -143,6 +141,7 @@ def test_every_link_within_the_site_reaches_its_file_and_anchor(site):
     assert followed > len(found) and broken == []
 
 
+@pytest.mark.parametrize("site", ["project"], indirect=True)
 def test_the_keyboard_skips_to_the_text_searches_and_opens_a_phones_menu(site, page):
     page.goto(site.address)
     page.wait_for_url("**/book/index.html")
@@ -155,7 +154,7 @@ def test_the_keyboard_skips_to_the_text_searches_and_opens_a_phones_menu(site, p
     page.keyboard.type("GPUs\n")
     page.wait_for_function("/found \\d+ page/.test(document.querySelector('.search-summary')?.textContent)")
     page.wait_for_selector("#search-results li .context")
-    assert page.evaluate(BYTES_LOADED) < MOST_BYTES
+    assert bytes_loaded(page, site) < MOST_BYTES
     page.locator("#search-results li a").first.press("Enter")
     page.wait_for_url(lambda address: "search.html" not in address)
     assert "GPU" in page.inner_text("article")
@@ -200,23 +199,3 @@ def test_no_solution_is_published(site):
         for path in copies:
             text = words(published(site.folder / path))
             assert not [secret for secret in secrets if secret in text], path
-
-
-def test_boxes_are_told_apart_and_a_broken_link_fails_the_build(sample, tmp_path, capsys):
-    root = shutil.copytree(sample, tmp_path / "course")
-    write_files(root, {"book/manual/notes.md": "# Notes\n\nIn 9 ms, 2 sends of `1 GB` reach 5 GB/s.\n"})
-    assert build_site(root, tmp_path / "html")
-    notes = (tmp_path / "html/book/manual/notes.html").read_text()
-    assert re.findall(r"\d\N{NO-BREAK SPACE}[\w/]+", notes) == ["9\xa0ms", "5\xa0GB/s"]
-    chapter = (tmp_path / "html/book/02-sample.html").read_text()
-    assert re.findall(r'class="box box-(\w+)"', chapter) == ["rule", "mistake", "note", "note"]
-    assert 'alt="A line that rises with size."' in chapter
-
-    write_files(root, {"book/manual/notes.md": "# Notes\n\nSee [this](missing.md).\n"})
-    assert not build_site(root, tmp_path / "html")
-    assert "notes.md:3" in capsys.readouterr().err
-    assert (tmp_path / "html/index.html").exists()
-
-    (root / "book/manual/notes.md").unlink()
-    with pytest.raises(InputError, match="do not exist: book/manual/notes"):
-        build_site(root, tmp_path / "html")
