@@ -1,14 +1,17 @@
 """The course, installed away from its checkout. Like `make setup`, these need a package index."""
 
 import os
+import re
 import shlex
 import shutil
 import site
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
 from sample_class import LABS, Work, marks, write_roster
 
 pytestmark = pytest.mark.slow
@@ -28,11 +31,22 @@ def run(*command, cwd, code=0):
     return done.stdout + done.stderr
 
 
-def install(folder, *arguments):
-    """Into a new environment, whose `bin` is returned."""
-    run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=folder)
-    run(sys.executable, "-m", "pip", "--python", "env/bin/python", "install", "--no-compile", *arguments, cwd=folder)
-    return folder / "env/bin"
+def new_environment(folder, *options):
+    """Its `bin` and its `site-packages`."""
+    run(sys.executable, "-m", "venv", *options, "env", cwd=folder)
+    return folder / "env/bin", next(folder.glob("env/lib/*/site-packages"))
+
+
+def link_requirements(package, packages):
+    """What the package declares, and no more. Links to our own copies save fetching and compiling them again."""
+    for requirement in map(Requirement, package.requires or ()):
+        if not requirement.marker or requirement.marker.evaluate({"extra": ""}):
+            needed = metadata.distribution(requirement.name)
+            tops = {file.parts[0] for file in needed.files} - {"..", "__pycache__"} - {*os.listdir(packages)}  # noqa: PTH208
+            for top in tops:
+                (packages / top).symlink_to(needed.locate_file(top))
+            if tops:
+                link_requirements(needed, packages)
 
 
 @pytest.fixture(scope="module")
@@ -52,7 +66,20 @@ def repository(tmp_path_factory):
 def test_a_wheel_alone_gives_the_book_and_the_models_without_torch(repository, tmp_path):
     run(sys.executable, "-m", "pip", "wheel", "--no-deps", repository, cwd=tmp_path)
     (wheel,) = tmp_path.glob("*.whl")
-    commands = install(tmp_path, "--constraint", ROOT / "constraints.txt", wheel)
+    commands, packages = new_environment(tmp_path, "--without-pip")
+    link_requirements(*metadata.distributions(path=[str(wheel)]), packages)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        commands / "python",
+        "install",
+        "--no-index",
+        "--no-compile",
+        wheel,
+        cwd=tmp_path,
+    )
     assert "No module named 'torch'" in run(commands / "python", "-c", "import torch", cwd=tmp_path, code=1)
     for line, expected in [
         ("specs h100-sxm", "NVLink"),
@@ -70,13 +97,19 @@ def test_a_wheel_alone_gives_the_book_and_the_models_without_torch(repository, t
 
 @pytest.mark.sandbox
 def test_an_install_from_git_runs_a_lab_and_grades_it_out_of_sight_of_the_solutions(repository, tmp_path):
-    commands = install(tmp_path, "--no-deps", f"git+{repository.as_uri()}")
+    """By the manual's command, with the pip that Python comes with."""
+    commands, packages = new_environment(tmp_path)
+    (packages / "borrowed.pth").write_text(site.getsitepackages()[0])  # to save fetching torch and Jupyter again
+    documented = re.search(r"^pip install .*ADDRESS.*", (ROOT / "book/manual/setup.md").read_text(), re.MULTILINE)[0]
+    pip, *arguments = shlex.split(documented.replace("ADDRESS", repository.as_uri()))
+    said = run(commands / pip, *arguments, "--no-compile", cwd=tmp_path)
+    assert re.search(r"Requirement already satisfied: jupyterlab.*from coursekit", said), "the extra counts"
     advice = "from coursekit.materials import how_to_install; print(how_to_install('labs'))"
     requirement = shlex.split(run(commands / "python", "-c", advice, cwd=tmp_path))[-1]
     assert "coursekit[labs] @ git+file:" in requirement
-    run(sys.executable, "-m", "pip", "install", "--dry-run", "--no-deps", requirement, cwd=tmp_path)
-    # torch and Jupyter are borrowed, to save fetching them again.
-    next(tmp_path.glob("env/lib/*/site-packages")).joinpath("borrowed.pth").write_text(site.getsitepackages()[0])
+    # Old pips refuse some addresses in this form.
+    fetch = [commands / pip, "install", "--dry-run", "--no-deps", "--no-build-isolation", requirement]
+    assert "Resolved file:" in run(*fetch, cwd=tmp_path)
     found = run(commands / "python", "-c", "import coursekit; print(coursekit.__file__)", cwd=tmp_path)
     assert Path(found.strip()).is_relative_to(tmp_path)
 

@@ -40,7 +40,7 @@ class Entry:
 @cache  # every page asks
 def read_entries(markdown: str) -> list[Entry]:
     entries = []
-    for paragraph in SyntaxTreeNode(MarkdownIt().use(dollarmath_plugin).parse(markdown)):
+    for paragraph in SyntaxTreeNode(MarkdownIt().use(dollarmath_plugin).parse(markdown)).children:
         parts = paragraph.children[0].children if paragraph.type == "paragraph" else []
         opening = list(takewhile(lambda part: part.type == "strong" or _text(part).strip() in ("", ","), parts))
         names = tuple(_text(part) for part in opening if part.type == "strong")
