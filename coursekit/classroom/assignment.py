@@ -13,8 +13,7 @@ import tomlkit
 from coursekit.classroom.class_folder import FORMAT_VERSION, RESTORE, ClassFolder, lab_name, refuse_newer
 from coursekit.classroom.lab_notes import graded_exercises, lab_notes
 from coursekit.errors import InputError
-from coursekit.publishing.files import Cell, Notebook, read_notebook
-from coursekit.publishing.learner_copy import exercise_id, is_graded, learner_notebook, role
+from coursekit.publishing.ipynb import Cell, Notebook, exercise_id, is_graded, learner_notebook, read_notebook, role
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name, printable, read_text
 

@@ -25,8 +25,7 @@ from coursekit.classroom.roster import Student
 from coursekit.classroom.sandbox import Limits, Outcome, Supervisor, cached, sandbox_command
 from coursekit.classroom.submission import WrittenAnswer, written_answer
 from coursekit.errors import InputError
-from coursekit.publishing.files import Cell
-from coursekit.publishing.learner_copy import exercise_id, role
+from coursekit.publishing.ipynb import Cell, exercise_id, role
 from coursekit.runtime.hardware import available_memory, usable_cores
 from coursekit.saving import write_whole
 from coursekit.textfiles import display_name

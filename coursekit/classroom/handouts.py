@@ -22,8 +22,8 @@ from coursekit.classroom.submission import lines_of
 from coursekit.errors import InputError
 from coursekit.publishing import cells, source
 from coursekit.publishing.computed_numbers import Field
-from coursekit.publishing.files import Cell, Notebook, SourceError, Target, digest, in_source, read_notebook, set_aside
-from coursekit.publishing.learner_copy import as_file, exercise_id, is_graded, role
+from coursekit.publishing.files import SourceError, Target, digest, in_source, set_aside
+from coursekit.publishing.ipynb import Cell, Notebook, as_file, exercise_id, is_graded, read_notebook, role
 from coursekit.textfiles import UNREADABLE, display_name, printable, read_text
 
 _SEED_LINE = re.compile(r"^lab = exercises\.lab\((\d+), seed=0\).*", re.MULTILINE)

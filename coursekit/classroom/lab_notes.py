@@ -9,8 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from coursekit.errors import InputError
 from coursekit.materials import course_folder
-from coursekit.publishing.files import Cell, read_notebook
-from coursekit.publishing.learner_copy import exercise_id, is_graded, role
+from coursekit.publishing.ipynb import Cell, exercise_id, is_graded, read_notebook, role
 from coursekit.specs import toml
 
 _FOLDER = Path(__file__).with_name("notes")

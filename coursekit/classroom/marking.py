@@ -9,8 +9,7 @@ from itertools import islice, starmap
 from coursekit.classroom.assignment import Assignment, Question
 from coursekit.classroom.sandbox import Attempt, Outcome
 from coursekit.classroom.student_code import Cells, Program, Reading, Statement, StudentCode, program, statements
-from coursekit.publishing.files import Cell
-from coursekit.publishing.learner_copy import exercise_id, role
+from coursekit.publishing.ipynb import Cell, exercise_id, role
 
 MOST_READINGS = 6  # of one answer by its names, before the notebook is replayed
 

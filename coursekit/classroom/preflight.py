@@ -23,7 +23,8 @@ from coursekit.classroom.lab_notes import lab_numbers
 from coursekit.classroom.seats import LAB_CPU_SECONDS, LAB_RUNS, MEASURED, Footprint, Rehearsal, Seat, Turn, rehearse
 from coursekit.errors import InputError
 from coursekit.materials import course_folder
-from coursekit.publishing.files import DECK, SITE, SLIDE_SOURCES, read_notebook
+from coursekit.publishing.files import DECK, SITE, SLIDE_SOURCES
+from coursekit.publishing.ipynb import read_notebook
 from coursekit.publishing.servers import lab_server
 from coursekit.runtime import hardware
 from coursekit.runtime.doctor import examination as doctor

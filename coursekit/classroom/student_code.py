@@ -18,8 +18,7 @@ from typing import TypeAlias
 from IPython.core.inputtransformer2 import TransformerManager
 
 from coursekit.classroom.sandbox import Outcome
-from coursekit.publishing.files import Cell
-from coursekit.publishing.learner_copy import role
+from coursekit.publishing.ipynb import Cell, role
 
 MOST_CELL_CHARACTERS = 100_000
 MOST_VERSIONS = 3  # of one function

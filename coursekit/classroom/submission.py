@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from coursekit.classroom.assignment import Assignment, Question
 from coursekit.errors import InputError
 from coursekit.exercises.verdicts import printed_verdicts
-from coursekit.publishing.files import Cell, digest
-from coursekit.publishing.learner_copy import plain_id, role
+from coursekit.publishing.files import digest
+from coursekit.publishing.ipynb import Cell, plain_id, role
 from coursekit.textfiles import decoded, tidy
 
 MOST_CELLS = 2_000

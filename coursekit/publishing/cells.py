@@ -12,7 +12,7 @@ from coursekit.errors import unknown_name
 from coursekit.publishing.computed_numbers import Field
 from coursekit.publishing.execution import HEADLINE_TAG
 from coursekit.publishing.files import SourceError, Target
-from coursekit.publishing.learner_copy import STUB, plain_id
+from coursekit.publishing.ipynb import STUB, plain_id
 from coursekit.publishing.source import Block, Box, Code, Renderer, Text
 
 MEASURED_TAG = "measured"

@@ -85,7 +85,7 @@ def move_to_metadata(notebook: Any, hidden: Sequence[bool]) -> None:
 
 
 def with_prose_cells(notebook: Any) -> list[Any]:
-    """The notebook's cells, with those that were put away back in their places."""
+    """The notebook's cells, with those that were moved to its metadata back in their places."""
     cells = list(notebook["cells"])
     for each in reversed(notebook["metadata"].get("coursekit", {}).get(_KEY, [])):
         cells.insert(each["position"], each["cell"])

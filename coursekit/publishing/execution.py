@@ -17,7 +17,8 @@ from typing import Any
 
 import coursekit
 from coursekit.errors import InputError
-from coursekit.publishing.files import SOLUTIONS, Notebook, read_notebook, renew
+from coursekit.publishing.files import SOLUTIONS, renew
+from coursekit.publishing.ipynb import Notebook, read_notebook
 from coursekit.saving import write_whole
 
 STRICT_CHECKS = "COURSEKIT_STRICT_CHECKS"

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path, PurePosixPath
-from typing import Any, Literal, TypeAlias
+from typing import Literal
 
 from coursekit.errors import InputError
 from coursekit.saving import write_whole
@@ -24,10 +24,6 @@ SLIDE_SOURCES = PurePosixPath("book/source/slides")
 DECK = PurePosixPath(SITE, "slides.html")
 PDF = PurePosixPath("_build/book.pdf")
 _FORMAT_VERSION = 1
-
-# As JSON has them, but with each cell's source as one string.
-Notebook: TypeAlias = dict[str, Any]
-Cell: TypeAlias = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -86,16 +82,6 @@ def in_source(name: str | PurePosixPath) -> Iterator[None]:
         yield
     except SourceError as error:
         raise InputError(f"{name}:{error.line}: {error.cause}") from None
-
-
-def read_notebook(path: Path, cure: str = "Restore it from git, or install the course again.") -> Notebook:
-    try:
-        notebook: Notebook = json.loads(path.read_bytes())
-        for cell in notebook["cells"]:
-            cell["source"] = "".join(cell["source"])
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise InputError(f"{display_name(path)} is damaged. {cure}") from None
-    return notebook
 
 
 def mathjax() -> Path:

@@ -65,7 +65,8 @@ class GlossaryTerms:
         # Longest first, so that "bus bandwidth" is not taken for "bandwidth".
         named = sorted(((name, entry) for entry in usable for name in entry.names), key=lambda pair: -len(pair[0]))
         self._entries = [entry for _, entry in named]
-        choices = "|".join(f"({_spellings(name)})" for name, _ in named) or "(?!)"
+        # An empty group says which name matched. One round the name would stop `re` from skipping by first letter.
+        choices = "|".join(f"{_spellings(name)}()" for name, _ in named) or "(?!)"
         self._pattern = re.compile(rf"(?<![\w-])(?:{choices})(?![\w-])")
 
     def mentions(self, text: str) -> Iterator[tuple[int, int, Entry]]:

@@ -22,7 +22,7 @@ from coursekit.publishing.cells import MEASURED_TAG, DraftCell, cell_ids, lay_ou
 from coursekit.publishing.computed_numbers import move_to_metadata, recorded_numbers, with_prose_cells
 from coursekit.publishing.execution import CellFailure, execute
 from coursekit.publishing.files import NOTEBOOK_FOLDERS, SourceError, Target, digest, in_source, set_aside, targets
-from coursekit.publishing.learner_copy import KERNEL_METADATA, WAITING_FIGURE
+from coursekit.publishing.ipynb import KERNEL_METADATA, WAITING_FIGURE
 from coursekit.publishing.source import Block, parse
 from coursekit.saving import write_whole
 

@@ -22,7 +22,7 @@ from coursekit.saving import write_whole
 
 _RUN_JUPYTER_BOOK = "from jupyter_book.cli.main import main; main()"
 
-_VARIABLE = "COURSEKIT_REPOSITORY"
+_REPOSITORY_VARIABLE = "COURSEKIT_REPOSITORY"
 _ADDRESS = re.compile(r"https://(?:www\.)?github\.com/([\w-]+)/([\w.-]+?)(?:\.git)?/?", re.ASCII | re.IGNORECASE)
 
 
@@ -114,7 +114,7 @@ class Repository:
 
 
 def read_repository(root: Path) -> Repository | None:
-    origin, address = _VARIABLE, os.environ.get(_VARIABLE)
+    origin, address = _REPOSITORY_VARIABLE, os.environ.get(_REPOSITORY_VARIABLE)
     if not address:
         origin, address = "_config.yml: repository: url", _configured(root)
     if not address:

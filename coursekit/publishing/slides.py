@@ -24,7 +24,8 @@ from mdit_py_plugins.dollarmath import dollarmath_plugin
 from coursekit.errors import InputError
 from coursekit.figures.style import styled
 from coursekit.publishing.computed_numbers import Field
-from coursekit.publishing.files import SLIDE_SOURCES, SourceError, in_source, mathjax, read_notebook
+from coursekit.publishing.files import SLIDE_SOURCES, SourceError, in_source, mathjax
+from coursekit.publishing.ipynb import read_notebook
 from coursekit.publishing.source import Block, Box, Code, Renderer, Text, keep_units_with_numbers, parse
 from coursekit.saving import write_whole
 

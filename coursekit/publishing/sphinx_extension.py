@@ -16,8 +16,8 @@ from sphinx.application import Sphinx
 from sphinx.config import Config
 
 from coursekit.figures.explorer import METADATA_KEY
-from coursekit.publishing.files import Notebook, mathjax
-from coursekit.publishing.learner_copy import as_file, learner_notebook
+from coursekit.publishing.files import mathjax
+from coursekit.publishing.ipynb import Notebook, as_file, learner_notebook
 from coursekit.publishing.site import Repository, read_repository
 from coursekit.publishing.source import QUOTE_LABELS, keep_units_with_numbers
 from coursekit.saving import write_whole

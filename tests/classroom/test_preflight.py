@@ -68,7 +68,7 @@ def rehearsed(monkeypatch):
 
 
 @pytest.mark.slow
-def test_two_real_learners_take_turns_and_the_room_is_ready(preflight):
+def test_two_real_learners_take_turns_and_the_room_is_ready(command):
     status, levels, text = command("--learners", "2")
     assert status == 0 and "Ready for 2 learners, but see the warnings" in text
     assert {levels[topic] for topic in ("JupyterLab", "One learner", "Rehearsal", "Turns")} == {"ok"}

@@ -12,7 +12,7 @@ from coursekit.classroom.assignment import assignment_of, stock_master
 from coursekit.classroom.sandbox import Outcome
 from coursekit.classroom.submission import parse_submission, written_answer
 from coursekit.errors import InputError
-from coursekit.publishing.learner_copy import plain_id
+from coursekit.publishing.ipynb import plain_id
 
 
 @pytest.fixture

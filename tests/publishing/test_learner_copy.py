@@ -6,7 +6,8 @@ from nbformat import from_dict, v4
 from sample_course import notebook, write_files
 
 from coursekit.errors import InputError
-from coursekit.publishing.learner_copy import KERNEL_METADATA, WAITING_FIGURE, update_learner_copy
+from coursekit.publishing.ipynb import KERNEL_METADATA, WAITING_FIGURE
+from coursekit.publishing.learner_copy import update_learner_copy
 
 LAB = "labs/01-a.ipynb"
 PUBLIC = ["book/01-a.ipynb", "book/appendix/b.ipynb", "book/manual/c.md", LAB]

@@ -100,6 +100,8 @@ def test_a_chapter_reads_cleanly_comes_alive_and_is_whole_the_next_day_in_a_borr
         page.get_by_role("tab", name="notes.md").wait_for()
         page.locator(".jp-MarkdownViewer").get_by_role("link", name="the chapter").click()
         notebook.locator(".jp-RenderedImage img").nth(1).wait_for()
+        served = page.request.get(lab.replace("/lab/tree/book/index.md", "/api/contents/book/02-sample.ipynb")).text()
+        assert "image/png" in served and WIDGET_MIME_TYPE not in served
         assert "model not found" not in notebook.inner_text()
         move_a_slider(page, notebook)
         assert jupyter_in_a_terminal(page, root) == f"{root}/.venv/bin/jupyter\n"

@@ -14,7 +14,7 @@ from accessibility import serious_findings
 from coursekit.figures.explorer import METADATA_KEY
 from coursekit.publishing.cells import code_lines, role_of
 from coursekit.publishing.files import targets
-from coursekit.publishing.learner_copy import as_file, learner_notebook
+from coursekit.publishing.ipynb import as_file, learner_notebook
 from coursekit.publishing.servers import site_server
 from coursekit.publishing.site import listed_pages
 from coursekit.publishing.source import Text, parse
