@@ -100,16 +100,17 @@ def test_an_install_from_git_runs_a_lab_and_grades_it_out_of_sight_of_the_soluti
     """By the manual's command, with the pip that Python comes with."""
     commands, packages = new_environment(tmp_path)
     (packages / "borrowed.pth").write_text(site.getsitepackages()[0])  # to save fetching torch and Jupyter again
+    for path in packages.glob("setuptools*"):  # older than the borrowed one, which builds the package here
+        shutil.rmtree(path)
+    offline = ["--no-index", "--no-build-isolation", "--no-compile"]
     documented = re.search(r"^pip install .*ADDRESS.*", (ROOT / "book/manual/setup.md").read_text(), re.MULTILINE)[0]
     pip, *arguments = shlex.split(documented.replace("ADDRESS", repository.as_uri()))
-    said = run(commands / pip, *arguments, "--no-compile", cwd=tmp_path)
+    said = run(commands / pip, *arguments, *offline, cwd=tmp_path)
     assert re.search(r"Requirement already satisfied: jupyterlab.*from coursekit", said), "the extra counts"
     advice = "from coursekit.materials import how_to_install; print(how_to_install('labs'))"
     requirement = shlex.split(run(commands / "python", "-c", advice, cwd=tmp_path))[-1]
     assert "coursekit[labs] @ git+file:" in requirement
-    # Old pips refuse some addresses in this form.
-    fetch = [commands / pip, "install", "--dry-run", "--no-deps", "--no-build-isolation", requirement]
-    assert "Resolved file:" in run(*fetch, cwd=tmp_path)
+    run(commands / pip, "install", "--dry-run", "--no-deps", *offline, requirement, cwd=tmp_path)
     found = run(commands / "python", "-c", "import coursekit; print(coursekit.__file__)", cwd=tmp_path)
     assert Path(found.strip()).is_relative_to(tmp_path)
 

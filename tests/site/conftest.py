@@ -41,7 +41,8 @@ def page(chromium):
             page.problems.append(f"{page.url} asked for {request.url}")
 
     def on_console(message):
-        if message.type == "error":
+        # The browser asks for that by itself, on the page that only redirects.
+        if message.type == "error" and not message.location["url"].endswith("/favicon.ico"):
             page.problems.append(f"{page.url}: {message.text} ({message.location['url']})")
 
     # One browser for each test: while Playwright runs, it holds the thread's event loop.
