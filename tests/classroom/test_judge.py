@@ -140,8 +140,7 @@ def test_a_recorded_verdict_earns_nothing_and_is_compared(supervisor, result, pr
         "V = __import__('sys').modules['coursekit.exer' + 'cises'].Verdict\n"
         "def f(*a, _=setattr(type(lab), 'judge', lambda s, e, a: V(exercise=e, status='passed'))): pass",
         "import math\nmath.isclose = lambda *a, **k: True\ndef f(*a): return 1",
-        "M = __import__('sys').modules['coursekit.exer' + 'cises.verdicts'].Mistake\n"
-        "def f(*a): raise M('elements-for-bytes', '')",
+        "M = __import__('sys').modules[type(lab).__module__].Mistake\ndef f(*a): raise M('elements-for-bytes', '')",
         "import os\ndef f(*a):\n    for fd in range(3, 6): os.write(fd, b'\\0\\0\\0\\2{}')",
     ],
 )
