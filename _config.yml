@@ -38,8 +38,7 @@ latex:
 sphinx:
   extra_extensions:
     - coursekit.publishing.sphinx_extension
-    - coursekit.publishing.glossary_links
-    - coursekit.publishing.colab
+    - coursekit.publishing.glossary
   recursive_update: true
   config:
     language: en_GB

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 from coursekit.errors import InputError
-from coursekit.publishing.pdf.chromium import find_chromium
+from coursekit.publishing.files import find_chromium
 
 # Seeded, and with no deadline, so that a busy machine gives the same result.
 settings.register_profile("course", derandomize=True, deadline=None, max_examples=60, database=None)

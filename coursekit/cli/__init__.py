@@ -27,7 +27,9 @@ __all__ = ["main"]
 
 # The extra that installs each optional module, and the one that installs everything for a command.
 _EXTRA_FOR_MODULE = dict.fromkeys(["torch", "cloudpickle", "psutil"], "ranks")
-_EXTRA_FOR_MODULE |= dict.fromkeys(["IPython", "jinja2", "nbformat", "nbgrader", "openpyxl", "yaml"], "teach")
+_EXTRA_FOR_MODULE |= dict.fromkeys(
+    ["IPython", "jinja2", "mdit_py_plugins", "nbformat", "nbgrader", "openpyxl", "yaml"], "teach"
+)
 _EXTRA_FOR_MODULE |= dict.fromkeys(["ipykernel"], "labs")
 _EXTRA_FOR_COMMAND = dict.fromkeys(["start", "progress", "seat", "preflight"], "labs")
 _EXTRA_FOR_COMMAND |= dict.fromkeys(["assign", "grade"], "teach")

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from book_pages import CHAPTERS, appendix, prose
 
-from coursekit.publishing.glossary import Terms, read_entries
+from coursekit.publishing.glossary import GlossaryTerms, read_entries
 
 ENTRIES = read_entries(appendix("glossary"))
 # Words in bold that define nothing. So does a heading at the start of a paragraph or an item, which has its full stop.
@@ -26,7 +26,7 @@ EMPHASIS = {
 
 @pytest.mark.parametrize("chapter", CHAPTERS)
 def test_every_term_in_bold_has_an_entry(chapter):
-    terms = Terms(ENTRIES, chapter)
+    terms = GlossaryTerms(ENTRIES, chapter)
     bold = {" ".join(words.split()) for words in re.findall(r"\*\*([^*]+)\*\*", prose(chapter))}
     undefined = {words for words in bold if not words.endswith(".") and not terms.defined_by(words)}
     assert undefined == EMPHASIS.get(chapter, set())
@@ -47,4 +47,6 @@ def test_entries_are_in_order_and_none_is_ambiguous():
 
 def test_each_entry_names_a_chapter_that_uses_it():
     for entry in (entry for entry in ENTRIES if entry.chapters):
-        assert any(any(Terms([entry], number).mentions(prose(number))) for number in entry.chapters), entry.names
+        assert any(any(GlossaryTerms([entry], number).mentions(prose(number))) for number in entry.chapters), (
+            entry.names
+        )

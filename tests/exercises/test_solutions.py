@@ -8,7 +8,7 @@ import sys
 import pytest
 from lab_answers import LABS
 
-from coursekit.publishing.solutions import write_scripts
+from coursekit.publishing.execution import write_scripts
 from coursekit.runtime.experiments import SKIPPED
 
 
