@@ -16,14 +16,20 @@ LABS = Path(__file__).parents[1] / "labs"
 
 
 @cache
+def code_cells(path):
+    """A notebook's code cells, each with its source as one string."""
+    found = json.loads(path.read_text(encoding="utf-8"))["cells"]
+    return [cell | {"source": "".join(cell["source"])} for cell in found if cell["cell_type"] == "code"]
+
+
+@cache
 def cells(folder):
     """The source of each exercise's cell, by exercise id."""
     found = {}
     for path in sorted(folder.glob("*.ipynb")):
-        for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
-            grading = cell["metadata"].get("nbgrader", {})
-            if cell["cell_type"] == "code" and grading.get("solution"):
-                found[".".join(re.findall(r"\d+", grading["grade_id"]))] = "".join(cell["source"])
+        for cell in code_cells(path):
+            if (grading := cell["metadata"].get("nbgrader", {})).get("solution"):
+                found[".".join(re.findall(r"\d+", grading["grade_id"]))] = cell["source"]
     return found
 
 
@@ -32,9 +38,9 @@ def provided(number):
     """The functions that a lab defines for the learner, outside its exercises."""
     path = next(LABS.glob(f"{number:02}-*.ipynb"))
     found = []
-    for cell in json.loads(path.read_text(encoding="utf-8"))["cells"]:
-        if cell["cell_type"] == "code" and not cell["metadata"].get("nbgrader", {}).get("solution"):
-            body = ast.parse("".join(cell["source"])).body
+    for cell in code_cells(path):
+        if not cell["metadata"].get("nbgrader", {}).get("solution"):
+            body = ast.parse(cell["source"]).body
             found += [node for node in body if isinstance(node, ast.Import | ast.ImportFrom) or is_plain_function(node)]
     return compile(ast.Module(found, []), path.name, "exec")
 

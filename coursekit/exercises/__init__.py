@@ -3,11 +3,11 @@
     lab = exercises.lab(1, seed=7)
     lab.check("1.4", average_gradients)
 
-`session` holds a learner's lab, and `labs` each lab's exercises. Their checks are built from `formulas` for
-arithmetic, and for rank code from `calling`, `inputs`, `grids`, `watching`, `timers` and `outputs`.
+`session` holds a learner's lab, and `labs` has each lab's exercises in a file. A check of arithmetic is built from
+`formulas`. A check of rank code runs the answer through `harness` on `inputs`, and judges its `outputs` and `call_log`.
 """
 
+from coursekit.exercises.exercise import CheckFailed, Verdict
 from coursekit.exercises.session import Lab, lab
-from coursekit.exercises.verdicts import CheckFailed, Verdict
 
 __all__ = ["CheckFailed", "Lab", "Verdict", "lab"]

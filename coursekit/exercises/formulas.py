@@ -7,10 +7,9 @@ from itertools import combinations
 from random import Random
 from typing import Any
 
-from coursekit.exercises.calling import call
-from coursekit.exercises.exercise import Answer, Case
+from coursekit.exercises.exercise import Answer, Case, Mistake
+from coursekit.exercises.harness import call
 from coursekit.exercises.outputs import number
-from coursekit.exercises.verdicts import Mistake
 
 _CASES = 12
 _TOLERANCE = 1e-4
@@ -25,9 +24,18 @@ class Slip:
     distort: Callable[[Case], Case]
 
 
-def scaled(argument: str, factor: float) -> Callable[[Case], Case]:
-    """The distortion of a unit mistake: one argument is out by a constant factor."""
-    return lambda case: case | {argument: case.get(argument, 1) * factor}
+def scaled(**factors: float | Callable[[Case], float]) -> Callable[[Case], Case]:
+    """The distortion of a unit mistake: each argument is out by a factor, which may depend on the case."""
+
+    def distort(case: Case) -> Case:
+        return case | {name: case.get(name, 1) * (by(case) if callable(by) else by) for name, by in factors.items()}
+
+    return distort
+
+
+def fixed(**values: Any) -> Callable[[Case], Case]:
+    """The distortion of ignoring an argument, or of taking another way through the formula."""
+    return lambda case: case | values
 
 
 class _Dealer(Random):

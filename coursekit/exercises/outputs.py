@@ -1,6 +1,6 @@
 """Reading what a learner's function returned, and comparing it with right and wrong results."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from numbers import Real
 from operator import index
 from typing import Any
@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from coursekit.exercises.verdicts import Mistake
+from coursekit.exercises.exercise import Mistake
 from coursekit.quantities import Floats
+
+Known = Iterable[tuple[str, ArrayLike, str]]  # mistakes: the name, the result that it gives, and the feedback
 
 
 def close(first: ArrayLike, second: ArrayLike) -> bool:
@@ -17,11 +19,18 @@ def close(first: ArrayLike, second: ArrayLike) -> bool:
     return bool(np.allclose(np.asarray(first), np.asarray(second), rtol=1e-4, atol=0))
 
 
-def name_the_mistake(got: ArrayLike, known: Iterable[tuple[str, ArrayLike, str]]) -> None:
+def name_the_mistake(got: ArrayLike, known: Known, same: Callable[[Any, Any], bool] = close) -> None:
     """Raise the first known mistake whose result is what the learner got."""
     for name, result, feedback in known:
-        if close(got, result):
+        if same(got, result):
             raise Mistake(name, feedback)
+
+
+def require(got: ArrayLike, right: ArrayLike, known: Known, otherwise: str) -> None:
+    """Pass what is close to `right`. Anything else is a known mistake, or gets the feedback `otherwise`."""
+    if not close(got, right):
+        name_the_mistake(got, known)
+        raise Mistake("wrong-value", otherwise)
 
 
 def number(value: Any, what: str = "a number") -> float:

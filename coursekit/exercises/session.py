@@ -8,8 +8,7 @@ from typing import Any
 
 from coursekit.errors import InputError
 from coursekit.exercises import labs
-from coursekit.exercises.exercise import Answer, Exercise
-from coursekit.exercises.verdicts import CheckFailed, Mistake, Unsolved, Verdict
+from coursekit.exercises.exercise import Answer, CheckFailed, Exercise, Mistake, Unsolved, Verdict
 from coursekit.runtime.errors import MachineError, brief_interrupt
 
 

@@ -10,7 +10,7 @@ from lab_answers import solution
 from stand_ins import FULL_SHM, is_nccl_rank, nccl_fails, standing_in
 
 from coursekit import exercises, runtime
-from coursekit.exercises import calling
+from coursekit.exercises import harness
 from coursekit.runtime.launcher import Launcher
 
 
@@ -43,7 +43,7 @@ def test_a_failure_in_the_middle_of_a_right_answer_is_the_machines(fault, why, w
             fault()
         return right(tensor)
 
-    monkeypatch.setattr(calling, "DEADLINE", 8)
+    monkeypatch.setattr(harness, "DEADLINE", 8)
     with standing_in("2 x T4"):
         said = checked(capsys, "3.2", answer)
         assert said.startswith("! Exercise 3.2 could not be checked. The machine failed")
@@ -72,7 +72,7 @@ def test_ranks_that_cannot_start_give_no_verdict(capsys, monkeypatch):
 @pytest.mark.slow
 def test_an_answer_that_hangs_only_on_the_nodes_number_of_ranks_is_still_wrong(capsys, monkeypatch):
     right = solution("3.2")
-    monkeypatch.setattr(calling, "DEADLINE", 8)
+    monkeypatch.setattr(harness, "DEADLINE", 8)
     with standing_in("4 x A100 PCIe"):
         said = checked(capsys, "3.2", lambda tensor: right(tensor) if dist.get_rank() < 3 else tensor)
     assert "is not right yet" in said and "rank 3 has returned without the matching call" in said
@@ -87,7 +87,7 @@ def test_an_answer_that_hangs_in_making_a_group_is_still_wrong(capsys, monkeypat
             dist.new_group([0, 1])
         return right(tensor)
 
-    monkeypatch.setattr(calling, "DEADLINE", 8)
+    monkeypatch.setattr(harness, "DEADLINE", 8)
     with standing_in("2 x T4"):
         assert "Every rank must make every group" in checked(capsys, "3.2", answer)
 
@@ -96,5 +96,5 @@ def test_an_answer_that_hangs_in_making_a_group_is_still_wrong(capsys, monkeypat
 def test_a_module_that_is_slow_to_load_is_no_endless_loop(capsys, monkeypatch, tmp_path):
     (tmp_path / "on_a_cold_disk.py").write_text("import time; time.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
-    monkeypatch.setattr(calling, "DEADLINE", 3)
+    monkeypatch.setattr(harness, "DEADLINE", 3)
     assert "could not be checked" in checked(capsys, "3.2", lambda tensor: __import__("on_a_cold_disk"))

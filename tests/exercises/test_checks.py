@@ -8,7 +8,7 @@ from lab_answers import LABS, cells, lab_number, solution, stub
 
 from coursekit import exercises
 from coursekit.classroom.lab_notes import lab_notes
-from coursekit.exercises.calling import is_from_a_rank
+from coursekit.exercises.harness import is_from_a_rank
 
 IDS = list(cells(LABS))
 ANSWERS = [run_path(str(path)) for path in sorted(Path(__file__).parent.glob("wrong_answers/lab*.py"))]

@@ -3,7 +3,7 @@ from lab_answers import lab_number, solution, stub
 
 from coursekit import exercises
 from coursekit.errors import InputError
-from coursekit.exercises import calling
+from coursekit.exercises import harness
 
 
 def test_a_seed_fixes_the_numbers_and_another_changes_them():
@@ -59,7 +59,7 @@ def test_a_crash_shows_the_learners_line():
 def test_a_hang_becomes_feedback_and_the_next_check_works(exercise, edits, mistake, line, monkeypatch):
     lab = exercises.lab(lab_number(exercise))
     with monkeypatch.context() as patch:
-        patch.setattr(calling, "DEADLINE", 3)
+        patch.setattr(harness, "DEADLINE", 3)
         verdict = lab.judge(exercise, solution(exercise, edits))
     assert verdict.mistake == mistake
     assert line in verdict.feedback and "same collectives" not in verdict.feedback
