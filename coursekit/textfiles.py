@@ -58,9 +58,21 @@ def check_size(path: FilePath, limit: int) -> None:
     packed = Path(name).stat().st_size
     if packed > limit:
         raise too_large(limit)
-    for unpacked in accumulate(map(len, _limited(chunks(path), limit))):
+    start = next(chunks(path), b"")[:_SAMPLE]
+    with _opened(path) as file:
+        if file.read(_SAMPLE) == start:  # it is not compressed
+            return
+    for unpacked in accumulate(map(len, limited(chunks(path), limit))):
         if unpacked > max(_FREE_EXPANSION, MAX_EXPANSION * packed):
             raise InputError(f"this compressed file grows past the limit of {MAX_EXPANSION} times its own size.")
+
+
+def limited(content: Iterable[bytes], limit: int) -> Iterator[bytes]:
+    size = 0
+    for chunk in content:
+        if (size := size + len(chunk)) > limit:
+            raise too_large(limit)
+        yield chunk
 
 
 def too_large(limit: int) -> InputError:
@@ -71,7 +83,7 @@ def decoded(content: Iterable[bytes], *, limit: int) -> Iterator[str]:
     """The text in UTF-8, or in UTF-16 with its mark, tidied, in pieces that end where a line does."""
     import webencodings
 
-    texts, _ = webencodings.iter_decode(_limited(content, limit), "utf-8", errors="replace")
+    texts, _ = webencodings.iter_decode(limited(content, limit), "utf-8", errors="replace")
     blank = True
     for index, text in enumerate(_whole_lines(texts)):
         if index == 0 and len(_NEVER_IN_TEXT.findall(sample := text[:_SAMPLE])) > len(sample) / 50:
@@ -117,14 +129,6 @@ def _opened(path: FilePath) -> Iterator[BinaryIO]:
     # Nameless, so that its content decides how it is unpacked: a browser unpacks a download and leaves it its `.gz`.
     with Path(path).expanduser().open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
         yield file
-
-
-def _limited(content: Iterable[bytes], limit: int) -> Iterator[bytes]:
-    size = 0
-    for chunk in content:
-        if (size := size + len(chunk)) > limit:
-            raise too_large(limit)
-        yield chunk
 
 
 def _whole_lines(texts: Iterable[str]) -> Iterator[str]:

@@ -36,7 +36,7 @@ def diagnose(
     It exits 1 if any finding is a fault.
     """
     from coursekit import diagnosis
-    from coursekit.diagnosis.display import as_text
+    from coursekit.diagnosis.findings import as_text
 
     result = diagnosis.diagnose(*files or [], system=system, baseline=baseline, this_node=this_node, nodes=nodes)
     if save_baseline is not None and result.faults:

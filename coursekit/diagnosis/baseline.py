@@ -9,18 +9,15 @@ import numpy as np
 from pydantic import BaseModel, Field, ValidationError
 
 from coursekit import textfiles
-from coursekit.diagnosis.case import Case
-from coursekit.diagnosis.comparison import LARGE, Comparison
+from coursekit.diagnosis.case import LARGE, CaseFile, Comparison
 from coursekit.diagnosis.findings import Evidence, Finding, Severity, finding, listed
 from coursekit.diagnosis.hardware import ON_GPUS, gpu_models, gpu_names
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
 from coursekit.quantities import Floats
-from coursekit.readers.nvlink_status import NvlinkStatus
-from coursekit.readers.osu import Osu
-from coursekit.readers.perftest import Perftest
+from coursekit.readers.link_tests import LinkTest
+from coursekit.readers.nvidia_smi import NvlinkStatus, TopoMatrix
 from coursekit.readers.ports import Ports
-from coursekit.readers.topo_matrix import TopoMatrix
 from coursekit.saving import write_whole
 from coursekit.units import GB, MB, format_size
 
@@ -59,7 +56,7 @@ class _Figure(NamedTuple):
     line: int
 
 
-def _baseline_of(case: Case) -> Baseline:
+def _baseline_of(case: CaseFile) -> Baseline:
     """Of several like measurements the median is kept."""
     figures: dict[str, list[float]] = {}
     sweeps: dict[str, dict[int, list[float]]] = {}
@@ -79,7 +76,7 @@ def _baseline_of(case: Case) -> Baseline:
     )
 
 
-def save_baseline(case: Case, path: textfiles.FilePath, too_fast: list[Finding]) -> None:
+def save_baseline(case: CaseFile, path: textfiles.FilePath, too_fast: list[Finding]) -> None:
     """An earlier baseline keeps all that it held, and gives way only to better figures, so it cannot drift down."""
     new, file = _baseline_of(case), Path(path).expanduser()
     if file.is_file() and file.stat().st_size:
@@ -130,11 +127,11 @@ def _bare_name(run: Comparison) -> str:
     return f"{run.sweep.origin}: {run.name}"
 
 
-def _other_gpus(case: Case, baseline: Baseline) -> set[str]:
+def _other_gpus(case: CaseFile, baseline: Baseline) -> set[str]:
     return gpu_models(gpu_names(case.records)) - set(baseline.gpus) if baseline.gpus else set()
 
 
-def check(case: Case, baseline: Baseline) -> Iterator[Finding]:
+def check(case: CaseFile, baseline: Baseline) -> Iterator[Finding]:
     """A comparison that was asked for and cannot be made has not passed."""
     if others := _other_gpus(case, baseline):
         title = f"The baseline is of {listed(baseline.gpus)} GPUs, and these are {listed(sorted(others))}"
@@ -149,7 +146,7 @@ def check(case: Case, baseline: Baseline) -> Iterator[Finding]:
     yield from _left_out(case, baseline, figures, any_compared=bool(found))
 
 
-def _left_out(case: Case, baseline: Baseline, figures: list[_Figure], *, any_compared: bool) -> Iterator[Finding]:
+def _left_out(case: CaseFile, baseline: Baseline, figures: list[_Figure], *, any_compared: bool) -> Iterator[Finding]:
     """A lost GPU or a fall-back to gloo gives a run another name: one is then new, and its like is not repeated."""
     matched = [baseline.times_for(run) for run in case.comparisons]
     new = [run for run, times in zip(case.comparisons, matched, strict=True) if not times]
@@ -235,7 +232,7 @@ def _slower(run: Comparison, speeds: Floats, shared: list[int]) -> Iterator[Find
             yield finding("fault" if is_sure else "warning", "below-baseline", title, evidence)
 
 
-def _figures(case: Case) -> Iterator[_Figure]:
+def _figures(case: CaseFile) -> Iterator[_Figure]:
     for record in case.records:
         exact: dict[str, float] = {}
         if isinstance(record, Ports):
@@ -249,7 +246,7 @@ def _figures(case: Case) -> Iterator[_Figure]:
                 yield _Figure(f"NVLinks of GPU {gpu.index}", len(gpu.speeds), True, record.source, gpu.line)
         elif isinstance(record, TopoMatrix):
             exact = {"GPUs in topo-matrix": len(record.gpus), "NICs in topo-matrix": len(record.nics)}
-        elif isinstance(record, Perftest | Osu):
+        elif isinstance(record, LinkTest):
             rows = [
                 (row.size, row.bandwidth, row.line) for row in record.rows if row.size and row.bandwidth is not None
             ]

@@ -3,6 +3,6 @@
 from coursekit.readers.nccl_tests.run import NcclTestsRun
 from coursekit.readers.record import Record
 from coursekit.readers.registry import read, read_sweeps, read_text, read_trace
-from coursekit.readers.traces.trace import Span, Trace
+from coursekit.readers.torch_trace import Span, Trace
 
 __all__ = ["NcclTestsRun", "Record", "Span", "Trace", "read", "read_sweeps", "read_text", "read_trace"]

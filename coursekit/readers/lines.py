@@ -1,8 +1,7 @@
 """Lines of pasted terminal output, for every reader of text."""
 
-import math
 import re
-from itertools import takewhile
+import string
 
 from coursekit.errors import InputError
 from coursekit.textfiles import printable
@@ -25,14 +24,16 @@ _LOOKALIKES = {
 _LAUNCHER_TAG = re.compile(r"\[\d{1,9}(?:,\d{1,9})?\](?:<std(?:out|err)>:?)?")
 
 # pdsh's `node7: `, srun's `3: ` and the tags above, after any timestamp. A time's own colons have no space after them.
-_SPEAKER = re.compile(r"(?<![\w:.-])([\w.-]{1,64}): |\[\d{1,9},(\d{1,9})\]<std|^\[(\d{1,9})\] ")
+SPEAKER = re.compile(r"(?<![\w:.-])([\w.-]{1,64}): |\[\d{1,9},(\d{1,9})\]<std|^\[(\d{1,9})\] ")
 # The same at the very start of a line, and the forms of kubectl, torchrun, Docker Compose and `grep -H`.
 _LABEL = re.compile(
     r"[\s>]{0,40}(?:\[?(?:\d{4}-\d\d-\d\d[T ])?\d\d:\d\d:\d\d[\d.,:+Z-]{0,16}\]?\s{1,9})?"
     r"(?:(\d{1,9}):\s|([A-Za-z][\w./@-]{0,200}|[\d.]{7,15}):[\s#]|([A-Za-z][\w.-]{0,64}\d) {1,40}\| "
     r"|\[([\w.:-]{0,64}\d,\d{1,9}|\d{1,9}|[A-Za-z][\w./-]{0,200})\])"
 )
-_NUMBER = re.compile(r"(?:\d{1,19}(?:[.,]\d{1,20})?(?:e[+-]?\d\d)?|-?nan|inf)", re.ASCII | re.IGNORECASE)
+_SKETCH = bytes.maketrans(
+    f"{string.ascii_uppercase}{string.digits}\t|".encode(), f"{string.ascii_lowercase}{'0' * 10}  ".encode()
+)
 
 
 def cleaned(text: str, first_line: int = 1) -> str:
@@ -52,6 +53,11 @@ def cleaned(text: str, first_line: int = 1) -> str:
     return text
 
 
+def sketch_of(text: str) -> bytes:
+    """Its shape, for patterns to search: lower case, every digit a 0, and tabs and bars as spaces."""
+    return text.encode("ascii", "replace").translate(_SKETCH)
+
+
 def without_launcher_tags(line: str) -> str:
     return _LAUNCHER_TAG.sub(" ", line) if "[" in line else line
 
@@ -64,7 +70,7 @@ def quoted(text: str, *, limit: int = 200) -> str:
 
 def speaker(prefix: str) -> str:
     """The host or rank that a launcher's prefix names, or "" if it names none."""
-    found = _SPEAKER.search(prefix[:200])
+    found = SPEAKER.search(prefix[:200])
     return found[found.lastindex or 0] if found else label_of(prefix)
 
 
@@ -78,22 +84,5 @@ def words_of(line: str) -> list[str]:
     return without_launcher_tags(line).replace("|", " ").split()
 
 
-def table_row(line: str, *, prefix_words: int) -> list[int | float] | None:
-    """The numbers with which a row starts, after as many words of prefix as its header had. None if it is no row.
-
-    A cell without decimals stays an int. Measurements always have them, so that tells a row from other numbers.
-    """
-    words = words_of(line[:1000])
-    has_own_prefix = bool(words) and _SPEAKER.fullmatch(f"{words[0]} ") is not None
-    for skipped in dict.fromkeys([prefix_words, 0, int(has_own_prefix)]):
-        if cells := list(takewhile(_NUMBER.fullmatch, words[skipped:])):
-            return [int(cell) if cell.isdigit() else float(cell.replace(",", ".")) for cell in cells]
-    return None
-
-
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
-def is_measurement(cell: float) -> bool:
-    return isinstance(cell, float) and math.isfinite(cell)

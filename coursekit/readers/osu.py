@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from coursekit.readers.lines import is_measurement, plural, quoted, table_row, words_of
-from coursekit.readers.record import Cited, Record, UnreadLine
-from coursekit.readers.scanning import NEARBY, Scanner
+from coursekit.readers.lines import plural, quoted, words_of
+from coursekit.readers.link_tests import LinkRow, LinkTest, is_measurement, table_row
+from coursekit.readers.record import Cited, Record
+from coursekit.readers.scanner import NEARBY, Scanner
 from coursekit.units import GB, MB, format_size, format_time
 
 _TITLE = re.compile(r"(?:#\s?)?\b(OSU [\w /()-]{1,90}? Test)\b(?:\s{1,9}v?(\d[\w.-]{0,20}))?", re.IGNORECASE)
@@ -18,32 +19,21 @@ _HEADER = re.compile(
 _WRONG = re.compile(r"\bFail\b|DATA VALIDATION ERROR", re.IGNORECASE)
 
 
-class Row(NamedTuple):
-    line: int
-    size: int | None  # a barrier has none
-    bandwidth: float | None  # bytes per second
-    latency: float | None  # seconds
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Osu(Record):
+class Osu(LinkTest):
     kind: ClassVar[str] = "osu"
-    title: str | None
     version: str | None
-    rows: tuple[Row, ...]
-    failures: tuple[Cited, ...]  # of validation
 
     @property
     def summary(self) -> dict[str, Any]:
-        peak = max((row.bandwidth for row in self.rows if row.bandwidth is not None), default=None)
-        least = min((row.latency for row in self.rows if row.latency is not None), default=None)
+        peak = self.peak_bandwidth
         return {
             "rows": len(self.rows),
-            "largest_size_bytes": max((row.size for row in self.rows if row.size is not None), default=None),
+            "largest_size_bytes": self.largest_size,
             "test": self.title,
             "version": self.version,
             "peak_bandwidth": None if peak is None else round(peak / GB, 5),
-            "latency_us": None if least is None else round(least * 1e6, 3),
+            "latency_us": self.latency_us,
             "failed": bool(self.failures),
         }
 
@@ -60,15 +50,15 @@ class Osu(Record):
 
 
 @dataclass
-class _Run:
+class _OsuTable:
     line: int
     title: str | None = None
     version: str | None = None
     header: re.Match[str] | None = None
     prefix_words: int = 0
-    rows: list[Row] = field(default_factory=list)
+    rows: list[LinkRow] = field(default_factory=list)
     failures: list[Cited] = field(default_factory=list)
-    unread: list[UnreadLine] = field(default_factory=list)
+    unread: list[Cited] = field(default_factory=list)
 
 
 class OsuScanner(Scanner):
@@ -78,7 +68,7 @@ class OsuScanner(Scanner):
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
-        self.run: _Run | None = None
+        self.run: _OsuTable | None = None
 
     @property
     def reach(self) -> int:
@@ -88,12 +78,12 @@ class OsuScanner(Scanner):
         run = self.run
         if title := _TITLE.search(line):
             self.finish()
-            self.run = _Run(number, quoted(title[1]), title[2])
+            self.run = _OsuTable(number, quoted(title[1]), title[2])
         elif (header := _HEADER.search(line)) and (run or header["size"]):
             if run is None or run.rows:
                 self.finish()
                 # Each datatype has a table of its own under one title.
-                run = self.run = _Run(number, run.title, run.version) if run else _Run(number)
+                run = self.run = _OsuTable(number, run.title, run.version) if run else _OsuTable(number)
             run.header, run.prefix_words = header, len(words_of(line[: header.start()]))
         elif run and run.header and (cells := table_row(line, prefix_words=run.prefix_words)):
             self._read_row(run, number, line, cells)
@@ -102,7 +92,7 @@ class OsuScanner(Scanner):
         elif run and run.rows and ("```" in line or re.search(r"#\s{0,20}(?:bytes|size|Rank)\b", line)):
             self.finish()
 
-    def _read_row(self, run: _Run, number: int, line: str, cells: list[float]) -> None:
+    def _read_row(self, run: _OsuTable, number: int, line: str, cells: list[float]) -> None:
         assert run.header is not None
         sized, is_rate = bool(run.header["size"]), bool(run.header["rate"])
         size = cells[0] if sized and isinstance(cells[0], int) else None
@@ -115,9 +105,9 @@ class OsuScanner(Scanner):
                 return
         if len(cells) <= sized or not is_measurement(value := cells[sized]):
             if len(words_of(line)) <= run.prefix_words + 2:
-                run.unread.append(UnreadLine(number, quoted(line)))
+                run.unread.append(Cited(number, quoted(line)))
         elif sized or not run.rows:
-            run.rows.append(Row(number, size, value * MB if is_rate else None, None if is_rate else value * 1e-6))
+            run.rows.append(LinkRow(number, size, value * MB if is_rate else None, None if is_rate else value * 1e-6))
             if _WRONG.search(line):
                 run.failures.append(Cited(number, quoted(line)))
 

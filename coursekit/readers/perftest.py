@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
-from coursekit.readers.lines import is_measurement, plural, quoted, table_row, words_of
-from coursekit.readers.record import Cited, Record, UnreadLine
-from coursekit.readers.scanning import NEARBY, Scanner
+from coursekit.readers.lines import plural, quoted, words_of
+from coursekit.readers.link_tests import LinkRow, LinkTest, is_measurement, table_row
+from coursekit.readers.record import Cited, Record
+from coursekit.readers.scanner import NEARBY, Scanner
 from coursekit.units import GB, format_size, format_time
 
 _TITLE = re.compile(r"\b(?:RDMA_\w{1,20}|Send|Atomic \w{1,20})(?: [A-Za-z_]{1,20}){0,4}? (?:BW|Latency) Test\b", re.I)
@@ -23,21 +24,13 @@ _MAX_FAILURES = 5
 _BYTES_PER_SECOND = {"gb": GB / 8, "mb": 2.0**20, "mib": 2.0**20}
 
 
-class Row(NamedTuple):
-    line: int
-    size: int
-    bandwidth: float | None  # the average, in bytes per second; of both directions together in a bidirectional test
-    latency: float | None  # the typical one, or else the average, in seconds
-
-
 @dataclass(frozen=True, kw_only=True, repr=False)
-class Perftest(Record):
+class Perftest(LinkTest):
+    """A row has the average bandwidth, or the typical latency, or else the average one."""
+
     kind: ClassVar[str] = "perftest"
-    title: str | None
     settings: dict[str, str]
     gpu_memory: bool
-    rows: tuple[Row, ...]
-    failures: tuple[Cited, ...]
     has_header: bool
     finished: bool  # the rule under the table was printed
 
@@ -47,15 +40,14 @@ class Perftest(Record):
 
     @property
     def summary(self) -> dict[str, Any]:
-        peak = max((row.bandwidth for row in self.rows if row.bandwidth is not None), default=None)
-        least = min((row.latency for row in self.rows if row.latency is not None), default=None)
+        peak = self.peak_bandwidth
         return {
             "sizes": len({row.size for row in self.rows}),
-            "largest_size_bytes": max((row.size for row in self.rows), default=None),
+            "largest_size_bytes": self.largest_size,
             "bidirectional": self.bidirectional,
             "test": self.title,
             "peak_gbps": None if peak is None else round(peak * 8 / GB, 2),
-            "latency_us": None if least is None else round(least * 1e6, 3),
+            "latency_us": self.latency_us,
             "device": self.settings.get("device"),
             "link_type": self.settings.get("link type"),
             "gpu_memory": self.gpu_memory,
@@ -75,13 +67,13 @@ class Perftest(Record):
 
 
 @dataclass
-class _Run:
+class _PerftestTable:
     line: int
     title: str | None = None
     settings: dict[str, str] = field(default_factory=dict)
-    rows: list[Row] = field(default_factory=list)
+    rows: list[LinkRow] = field(default_factory=list)
     failures: list[Cited] = field(default_factory=list)
-    unread: list[UnreadLine] = field(default_factory=list)
+    unread: list[Cited] = field(default_factory=list)
     column: int | None = None  # the one to read
     unit: str = ""
     prefix_words: int = 0
@@ -109,7 +101,7 @@ class PerftestScanner(Scanner):
 
     def __init__(self, source: str) -> None:
         super().__init__(source)
-        self.run: _Run | None = None
+        self.run: _PerftestTable | None = None
         self.gpu_memory = self.next_gpu_memory = False
         self.lines_in_run = 0  # rows hold no cue, so the reach must grow with the table
 
@@ -142,10 +134,10 @@ class PerftestScanner(Scanner):
         elif run and ("```" in line or line.lstrip().startswith("#")):
             run.column = None
 
-    def _open(self, number: int, *, afresh: bool) -> _Run:
+    def _open(self, number: int, *, afresh: bool) -> _PerftestTable:
         if afresh:
             self.finish()
-        self.run = self.run or _Run(number)
+        self.run = self.run or _PerftestTable(number)
         self.gpu_memory, self.next_gpu_memory = self.gpu_memory or self.next_gpu_memory, False
         return self.run
 
@@ -158,17 +150,17 @@ class PerftestScanner(Scanner):
             run.column, run.unit = wanted + (3 if header["level"] else 2), columns[wanted][1]
             run.prefix_words = len(words_of(line[: header.start()]))
 
-    def _read_row(self, run: _Run, number: int, line: str, cells: list[float]) -> None:
+    def _read_row(self, run: _PerftestTable, number: int, line: str, cells: list[float]) -> None:
         assert run.column is not None
         # The cell after the wanted one shows that it is not cut off. The oldest latency table has none.
         needed = run.column + (1 if run.unit == "usec" else 2)
         if len(cells) >= needed and isinstance(cells[0] + cells[1], int) and is_measurement(cells[run.column]):
             value, is_time = cells[run.column], run.unit == "usec"
             bandwidth = None if is_time else value * _BYTES_PER_SECOND[run.unit]
-            run.rows.append(Row(number, int(cells[0]), bandwidth, value * 1e-6 if is_time else None))
+            run.rows.append(LinkRow(number, int(cells[0]), bandwidth, value * 1e-6 if is_time else None))
             self.lines_in_run = number - run.line
         elif len(cells) > 1:
-            run.unread.append(UnreadLine(number, quoted(line)))
+            run.unread.append(Cited(number, quoted(line)))
 
     def finish(self) -> list[Record]:
         if (run := self.run) and (run.rows or run.failures or run.unread or run.settings or run.unit):

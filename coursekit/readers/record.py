@@ -14,13 +14,6 @@ class DamagedError(InputError):
     """The text is a known tool's, and cannot be read."""
 
 
-class UnreadLine(NamedTuple):
-    """A line that looked like data and could not be read."""
-
-    line: int
-    text: str
-
-
 class Cited(NamedTuple):
     """Words from a log, with their line, kept as evidence."""
 
@@ -28,7 +21,7 @@ class Cited(NamedTuple):
     text: str
 
 
-class Strays(NamedTuple):
+class UnknownLines(NamedTuple):
     """A file's lines that belong to no known tool. Prompts, comments and banners are not counted."""
 
     number: int = 0
@@ -43,9 +36,9 @@ class Record(ABC):
     kind: ClassVar[str]
     source: str  # the file, as messages name it
     line: int  # where the record starts
-    unread: tuple[UnreadLine, ...] = ()
+    unread: tuple[Cited, ...] = ()  # lines that looked like data and could not be read
     host: str = ""  # the host or rank that the launcher's prefix or heading names
-    strays: Strays = Strays()  # on a file's first record  # noqa: RUF009
+    unknown: UnknownLines = UnknownLines()  # on a file's first record  # noqa: RUF009
 
     @property
     @abstractmethod

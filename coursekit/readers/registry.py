@@ -11,24 +11,20 @@ from coursekit.collectives import Sweep
 from coursekit.errors import InputError
 from coursekit.readers import saved_sweeps
 from coursekit.readers.embedded_json import Document, documents
-from coursekit.readers.ibstat import IbstatScanner
-from coursekit.readers.ibv_devinfo import DevinfoScanner
-from coursekit.readers.nccl_debug.scanner import DebugScanner
-from coursekit.readers.nccl_tests import json_forms
+from coursekit.readers.nccl_debug import DebugScanner
+from coursekit.readers.nccl_tests import exported
+from coursekit.readers.nccl_tests.exported import RcclCsvScanner
 from coursekit.readers.nccl_tests.printed import PrintedScanner
-from coursekit.readers.nccl_tests.rccl_csv import RcclCsvScanner
-from coursekit.readers.nvlink_status import NvlinkScanner
+from coursekit.readers.nvidia_smi import MatrixScanner, NvlinkScanner
 from coursekit.readers.osu import OsuScanner
 from coursekit.readers.perftest import PerftestScanner
+from coursekit.readers.ports import DevinfoScanner, IbstatScanner
 from coursekit.readers.record import Record
-from coursekit.readers.scanning import EachHost, Scanner, scan
-from coursekit.readers.strays import StrayFinder
+from coursekit.readers.scanner import EachHost, Scanner, scan
 from coursekit.readers.system_errors import SystemErrorScanner
-from coursekit.readers.topo_matrix import MatrixScanner
 from coursekit.readers.topo_xml import TopologyXmlScanner
-from coursekit.readers.traces.events import MAX_TRACE_SIZE, start_of_trace
-from coursekit.readers.traces.reading import trace_from
-from coursekit.readers.traces.trace import Trace
+from coursekit.readers.torch_trace import MAX_TRACE_SIZE, Trace, start_of_trace, trace_from
+from coursekit.readers.unknown_lines import UnknownLineFinder
 from coursekit.units import MB
 
 MAX_FILE_SIZE = 200 * MB
@@ -48,8 +44,8 @@ class JsonReader(NamedTuple):
 
 
 JSON_READERS = {
-    "nccl-tests JSON": JsonReader(json_forms.is_nccl_tests, json_forms.read_nccl_tests),
-    "rccl-tests JSON": JsonReader(json_forms.is_rccl_tests, json_forms.read_rccl_tests),
+    "nccl-tests JSON": JsonReader(exported.is_nccl_tests, exported.read_nccl_tests),
+    "rccl-tests JSON": JsonReader(exported.is_rccl_tests, exported.read_rccl_tests),
     "sweeps saved by coursekit": JsonReader(saved_sweeps.recognises, saved_sweeps.read_documents),
 }
 SCANNERS: dict[str, type[Scanner]] = {
@@ -127,16 +123,17 @@ def _records(pieces: Iterator[str], source: str) -> list[Record]:
         return [trace_from(content, source)]
     records: list[Record] = []
     scanners = {kind: EachHost(source, kind) if kind.opening else kind(source) for kind in SCANNERS.values()}
-    finder = StrayFinder(scanners)
-    scan(_without_json(pieces, source, records), list(scanners.values()), finder.look)
+    finder = UnknownLineFinder(scanners)
+    for page in scan(_without_json(pieces, source, records), list(scanners.values())):
+        finder.look(page)
     scanned = {kind: found for kind, scanner in scanners.items() if (found := scanner.finish())}
     records = sorted(map(finder.with_host, chain(records, *scanned.values())), key=lambda record: record.line)
-    strays = finder.strays(scanned)
+    unknown = finder.unknown(scanned)
     if records:
-        return [replace(records[0], strays=strays), *records[1:]]
-    if strays.alarming:
+        return [replace(records[0], unknown=unknown), *records[1:]]
+    if unknown.alarming:
         raise AlarmingError(
-            "nothing in it was recognised, and line {} reports an error: {}".format(*strays.alarming[0])
+            "nothing in it was recognised, and line {} reports an error: {}".format(*unknown.alarming[0])
         )
     known = "; ".join([*SCANNERS, "PyTorch profiler traces", *JSON_READERS])
     raise UnrecognisedError(f"nothing in it was recognised. coursekit reads {known}.")

@@ -6,8 +6,8 @@ from typing import Any, ClassVar
 
 from coursekit.readers.lines import label_of, quoted
 from coursekit.readers.record import Cited, Record
-from coursekit.readers.scanning import Scanner
-from coursekit.readers.strays import is_command
+from coursekit.readers.scanner import Scanner
+from coursekit.readers.unknown_lines import is_command
 
 _MOST_KEPT = 50
 _XID = re.compile(r"\b(S?Xid) ?\((?:PCI:)?[\w:.]{1,40}\): (\d{1,6})\b.{0,300}", re.IGNORECASE | re.ASCII)

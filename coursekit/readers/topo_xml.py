@@ -12,8 +12,8 @@ from defusedxml import DefusedXmlException, sax
 
 from coursekit.errors import InputError
 from coursekit.readers.lines import plural, quoted, without_launcher_tags
-from coursekit.readers.record import Record, UnreadLine
-from coursekit.readers.scanning import Scanner
+from coursekit.readers.record import Cited, Record
+from coursekit.readers.scanner import Scanner
 
 MAX_XML_SIZE = 5_000_000
 MAX_DEPTH = 100
@@ -126,9 +126,7 @@ class TopologyXmlScanner(Scanner):
             sax.parseString(text.encode(errors="replace"), handler, forbid_dtd=True)
         except (SAXParseException, DefusedXmlException) as error:
             line = self.first_line + (error.getLineNumber() or 1) - 1 if isinstance(error, SAXParseException) else None
-            unread.append(
-                UnreadLine(line or self.first_line, "the XML is damaged or cut short; the rest was not read.")
-            )
+            unread.append(Cited(line or self.first_line, "the XML is damaged or cut short; the rest was not read."))
         elements = tuple(handler.elements)
         self.records.append(
             TopologyXml(source=self.source, line=self.first_line, unread=tuple(unread), elements=elements)

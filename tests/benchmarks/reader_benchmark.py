@@ -17,6 +17,7 @@ from coursekit.diagnosis import sample
 
 MB = 10**6
 LOG_SECONDS, LOG_BYTES, MOST_GROWTH, LEAST_SPEED_UP, HUGE_BYTES = 10, 300 * MB, 1.25, 3, 1000 * MB
+TABLE_SECONDS, TABLE_BYTES = 5, 150 * MB
 
 # Each prints the CPU time of its work alone, imports left out, and then its answer.
 OURS = """
@@ -113,12 +114,11 @@ def logs(folder, _):
         write_log(path, kind, 100 * MB)
         work, seconds, peak, _ = measure(OURS, path)
         growth = work / quarter / 4
-        print(
-            f"100 MB of {kind}: {seconds:.1f} s and {peak / MB:.0f} MB (targets {LOG_SECONDS} s, {LOG_BYTES // MB} MB);"
-        )
+        most, room = (TABLE_SECONDS, TABLE_BYTES) if "tables" in kind else (LOG_SECONDS, LOG_BYTES)
+        print(f"100 MB of {kind}: {seconds:.1f} s and {peak / MB:.0f} MB (targets {most} s, {room // MB} MB);")
         plain = measure(PLAIN_LOOP, path)[0]
         print(f"  {growth:.2f} times the cost per byte of 25 MB; merely splitting its lines takes {plain:.1f} s")
-        yield seconds <= LOG_SECONDS and peak <= LOG_BYTES and growth <= MOST_GROWTH
+        yield seconds <= most and peak <= room and growth <= MOST_GROWTH
 
 
 def trace(folder, options):

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from coursekit.diagnosis import diagnose, gathering, sample
+from coursekit.diagnosis import diagnose, inputs, sample
 from coursekit.errors import InputError
 from coursekit.figures.report import save_report
 
@@ -53,7 +53,7 @@ def test_this_nodes_tools_are_asked(install):
 
 
 def test_a_tool_that_hangs_is_given_up_on(install, monkeypatch):
-    monkeypatch.setattr(gathering, "TOOL_TIMEOUT", 0.2)
+    monkeypatch.setattr(inputs, "TOOL_TIMEOUT", 0.2)
     install("ibstat", "exec /bin/sleep 60")
     assert "No answer" in diagnose().faults[0].evidence[0].text
 

@@ -12,7 +12,7 @@ from readers.synthetic_logs import Log
 
 from coursekit import collectives, published, readers, specs
 from coursekit.diagnosis import diagnose, sample
-from coursekit.diagnosis.samples.benchmarks import _run
+from coursekit.diagnosis.samples import _run
 from coursekit.errors import InputError
 from coursekit.specs.hardware import Calibration
 

@@ -2,36 +2,22 @@
 
 from collections.abc import Callable, Iterator
 
-from coursekit.diagnosis.case import Case
+from coursekit.diagnosis.case import CaseFile
 from coursekit.diagnosis.findings import Finding
-from coursekit.diagnosis.rules import (
-    affinity,
-    bandwidth,
-    links,
-    messages,
-    nvlinks,
-    overlap,
-    pairs,
-    ports,
-    runs,
-    system,
-    transports,
-    unread,
-)
+from coursekit.diagnosis.rules import benchmarks, gpus, job_logs, network
 
 # From the wires upwards: among findings of one severity, a cause then stands before its symptoms.
-RULES: tuple[Callable[[Case], Iterator[Finding]], ...] = (
-    system.check_gpus,
-    nvlinks.check,
-    ports.check,
-    affinity.check,
-    links.check,
-    messages.check,
-    transports.check,
-    pairs.check,
-    system.check_processes,
-    runs.check,
-    bandwidth.check,
-    overlap.check,
-    unread.check,
+RULES: tuple[Callable[[CaseFile], Iterator[Finding]], ...] = (
+    gpus.check_gpus,
+    gpus.check_nvlinks,
+    network.check_ports,
+    gpus.check_pcie,
+    network.check_link_tests,
+    job_logs.check_warnings,
+    job_logs.check_transports,
+    benchmarks.check_pairs,
+    job_logs.check_processes,
+    benchmarks.check_runs,
+    benchmarks.check_bandwidth,
+    job_logs.check_traces,
 )

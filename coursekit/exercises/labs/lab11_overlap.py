@@ -18,7 +18,7 @@ from coursekit.exercises.harness import call, rank_runs
 from coursekit.exercises.inputs import seeded
 from coursekit.exercises.outputs import close, name_the_mistake, number, values_of, wrong_type
 from coursekit.quantities import Floats
-from coursekit.readers.traces.intervals import duration, without
+from coursekit.timeline import duration, without
 
 _CASES = 12
 

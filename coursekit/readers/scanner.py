@@ -1,28 +1,24 @@
 """Passing a long log by every reader once. Most lines are nobody's, so they are skipped without being looked at."""
 
 import re
-import string
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress, count
 from typing import ClassVar, Generic, TypeVar
 
-from coursekit.readers.lines import cleaned, label_of
+from coursekit.readers.lines import cleaned, label_of, sketch_of
 from coursekit.readers.record import Record
 
 NEARBY = 200  # lines of other output that may stand inside a table
 
 _Listing = TypeVar("_Listing")
-_SKETCH = bytes.maketrans(
-    f"{string.ascii_uppercase}{string.digits}\t|".encode(), f"{string.ascii_lowercase}{'0' * 10}  ".encode()
-)
 
 
 class Scanner(ABC):
     """Reads one tool's lines. It is fed each line that holds one of its cues, and then `reach` lines more.
 
-    A cue is a pattern over a sketch of the text: lower case, every digit a 0, and tabs and bars as spaces. One that
-    starts with plain letters is searched for at about a gigabyte a second.
+    A cue is a pattern over a line's sketch (`lines.sketch_of`). One that starts with plain letters is quickest to find.
     """
 
     cues: tuple[str, ...]
@@ -41,6 +37,10 @@ class Scanner(ABC):
     @abstractmethod
     def feed(self, number: int, line: str) -> None:
         """Take one line."""
+
+    def feed_many(self, number: int, lines: list[str], start: int) -> int:
+        """A short cut: take lines from `lines[start]`, which holds a cue and is line `number`, and say how many."""
+        return 0
 
     @abstractmethod
     def finish(self) -> list[Record]:
@@ -96,6 +96,9 @@ class EachHost(Scanner):
             self.latest = self.scanners[label]
         self.latest.feed(number, line)
 
+    def feed_many(self, number: int, lines: list[str], start: int) -> int:
+        return 0 if self._may_switch("") else self.latest.feed_many(number, lines, start)  # such lines have no label
+
     def _may_switch(self, label: str) -> bool:
         return self.scanners.get(label) is not self.latest
 
@@ -110,39 +113,46 @@ class EachHost(Scanner):
         return [replace(record, host=label) for label, each in self.scanners.items() for record in each.finish()]
 
 
-def scan(pieces: Iterable[str], scanners: Sequence[Scanner], look: Callable[[str, bytes, int], None]) -> None:
-    """Feed the scanners. Each piece ends where a line does, and `look` gets it with its sketch and first line."""
+class Page:
+    """Some whole lines of a log. However many they are, they have few sketches, and each of those is searched once."""
+
+    def __init__(self, text: str, first_line: int) -> None:
+        self.text, self.first_line = cleaned(text, first_line), first_line
+        body = self.text.removesuffix("\n")
+        self.lines, self.sketches = (body.split("\n"), sketch_of(body).split(b"\n")) if text else ([], [])
+        self.distinct = set(self.sketches)
+        self._searched = b"\n".join([*self.distinct, b""])
+
+    def sketches_with(self, cues: Iterable[str]) -> set[bytes]:
+        text = self._searched
+        found = (each for cue in cues for each in re.finditer(f"{cue}[^\n]*".encode(), text))
+        return {text[text.rfind(b"\n", 0, each.start()) + 1 : each.end()] for each in found}
+
+    def places_of(self, sketches: set[bytes]) -> list[int]:
+        """The indices of the lines that have one of these sketches."""
+        return list(compress(count(), map(sketches.__contains__, self.sketches))) if sketches else []
+
+
+def scan(pieces: Iterable[str], scanners: Sequence[Scanner]) -> Iterator[Page]:
+    """Feed the scanners, and yield each piece as they saw it. A piece ends where a line does."""
     first_line, last_cues = 1, [0] * len(scanners)
     for piece in pieces:
-        text = cleaned(piece, first_line)
-        sketch = text.encode("ascii", "replace").translate(_SKETCH)
-        lines: list[str] = []
-        for index, scanner in enumerate(scanners):
-            cued = sorted({line for cue in scanner.cues for line in lines_with(cue, sketch)})
-            if cued or first_line - last_cues[index] <= scanner.reach:
-                lines = lines or (text.removesuffix("\n").split("\n") if text else [])
-                last_cues[index] = _feed(scanner, lines, cued, first_line, last_cues[index])
-        look(text, sketch, first_line)
-        first_line += sketch.count(b"\n")
+        page = Page(piece, first_line)
+        last_cues = [_feed(scanner, page, last_cue) for scanner, last_cue in zip(scanners, last_cues, strict=True)]
+        yield page
+        first_line += len(page.lines)
 
 
-def lines_with(cue: str, sketch: bytes) -> Iterator[int]:
-    line = counted = 0
-    for found in re.finditer(f"{cue}[^\n]*".encode(), sketch):
-        start = found.start()
-        line += sketch.count(b"\n", counted, start)
-        counted = start
-        yield line
-
-
-def _feed(scanner: Scanner, lines: list[str], cued: list[int], first_line: int, last_cue: int) -> int:
+def _feed(scanner: Scanner, page: Page, last_cue: int) -> int:
     """Returns the number of the last line with a cue."""
-    position = 0
-    for cue in [*cued, len(lines)]:
+    lines, first_line, position = page.lines, page.first_line, 0
+    for cue in [*page.places_of(page.sketches_with(scanner.cues)), len(lines)]:
         while position < cue and first_line + position - last_cue <= scanner.reach:
             scanner.feed(first_line + position, lines[position])
             position += 1
-        if cue < len(lines):
-            last_cue, position = first_line + cue, cue + 1
-            scanner.feed(last_cue, lines[cue])
+        if position <= cue < len(lines):
+            if not (taken := scanner.feed_many(first_line + cue, lines, cue)):
+                scanner.feed(first_line + cue, lines[cue])
+            position = cue + (taken or 1)
+            last_cue = first_line + position - 1
     return last_cue

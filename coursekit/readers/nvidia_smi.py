@@ -1,4 +1,4 @@
-"""`nvidia-smi topo -m`: what lies between each pair of GPUs and NICs."""
+"""`nvidia-smi topo -m` and `nvidia-smi nvlink --status`: how a node's GPUs are wired, and which links are up."""
 
 import re
 from collections import Counter
@@ -7,8 +7,11 @@ from itertools import takewhile
 from typing import Any, ClassVar
 
 from coursekit.readers.lines import plural, quoted, speaker, words_of
-from coursekit.readers.record import Cited, Record, UnreadLine
-from coursekit.readers.scanning import ListingScanner
+from coursekit.readers.record import Cited, Record
+from coursekit.readers.scanner import ListingScanner
+
+# The matrix says what lies between each pair of GPUs and NICs.
+
 
 # Nearest first. SOC is the old name for SYS.
 PCIE_PATHS = ("PIX", "PXB", "C2C", "PHB", "NODE", "SYS")
@@ -56,7 +59,7 @@ class TopoMatrix(Record):
 
 
 @dataclass
-class _Listing:
+class _Grid:
     line: int
     columns: list[str]
     cells: dict[str, list[str]] = field(default_factory=dict)
@@ -64,7 +67,7 @@ class _Listing:
     adapters: dict[str, str] = field(default_factory=dict)
 
 
-class MatrixScanner(ListingScanner[_Listing]):
+class MatrixScanner(ListingScanner[_Grid]):
     cues = (r"gpu0+ +(?:gpu0|nic0|cpu aff|x\b|nv0|pix|pxb|phb|node|sys|soc|[a-z]\w{1,20}0)",)
     familiar = (
         r"gpu0+ +(?:gpu0|nic0|cpu aff|[a-z]\w{1,20}0)|0\w* +(?:x|nv0+|pix|pxb|phb|node|sys|soc|c0c)\b|legend:"
@@ -86,7 +89,7 @@ class MatrixScanner(ListingScanner[_Listing]):
             if len(columns) > 1 or "affinity" in line.lower():
                 host = speaker(line.partition(words[start])[0])
                 self.close(host)
-                self.open[host] = _Listing(number, columns)
+                self.open[host] = _Grid(number, columns)
 
     def _row(self, number: int, line: str, word: str, cells: list[str]) -> None:
         host, name = speaker(line.partition(word)[0]), _named(word)
@@ -99,11 +102,11 @@ class MatrixScanner(ListingScanner[_Listing]):
             return
         if host not in self.open and not (_GPU.fullmatch(name) and "X" in cells and len(cells) > 1):
             return
-        listing = self.open.setdefault(host, _Listing(number, []))
+        listing = self.open.setdefault(host, _Grid(number, []))
         if len(listing.rows) < _MOST_DEVICES:
             listing.cells[name], listing.rows[name] = cells, Cited(number, quoted(" ".join([name, *cells])))
 
-    def record(self, listing: _Listing, host: str) -> Record | None:
+    def record(self, listing: _Grid, host: str) -> Record | None:
         if not listing.rows:
             return None
         # Without a header, or past the end of one that was cut, the columns are in the order of the rows.
@@ -114,7 +117,7 @@ class MatrixScanner(ListingScanner[_Listing]):
             own = names.index(name)
             shifted = "X" in cells[:own] or cells[own : own + 1] not in ([], ["X"])
             if shifted or len(cells) < len(listing.columns):
-                unread.append(UnreadLine(*listing.rows[name]))
+                unread.append(listing.rows[name])
             if not shifted:
                 paths |= {(name, other): cell.replace("SOC", "SYS") for other, cell in zip(names, cells, strict=False)}
         return TopoMatrix(
@@ -132,3 +135,95 @@ class MatrixScanner(ListingScanner[_Listing]):
 
 def _named(word: str) -> str:
     return word.upper() if word[:3].upper() in ("GPU", "NIC") else word
+
+
+# The status says which of each GPU's links are up, and how fast.
+
+
+_LINK_LINE = re.compile(
+    r"\bGPU {1,9}(?P<gpu>\d{1,4}): (?P<name>(?:NVIDIA|Tesla|GeForce|Quadro|TITAN|[A-Z]{1,2}\d{2,3}\b)[^(]{0,80}"
+    r"|[^(]{1,80}(?=\(UUID))"
+    r"|\bLink {1,9}(?P<link>\d{1,3}):\s{0,40}"
+    r"(?:(?P<speed>\d{1,5}(?:[.,]\d{1,9})?) ?GB/s|(?P<down><?inactive|&lt;inactive|$)"
+    r"|(?P<up><?active|<?sleep)|(?P<odd>\d))"
+    r"|(?P<none>all links are inactive)|(?P<unsupported>not (?:have or )?support NVLink)",
+    re.IGNORECASE | re.ASCII,
+)
+
+
+@dataclass
+class GpuLinks:
+    index: int
+    name: str
+    line: int
+    speeds: dict[int, float | None] = field(default_factory=dict)  # of each active link, in GB/s one way
+    inactive: list[Cited] = field(default_factory=list)
+    answered: bool = False  # `nvidia-smi -L` prints the same heading, and nothing under it
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class NvlinkStatus(Record):
+    kind: ClassVar[str] = "nvlink-status"
+    gpus: tuple[GpuLinks, ...]
+
+    @property
+    def summary(self) -> dict[str, Any]:
+        return {
+            "gpus": len(self.gpus),
+            "active_links_per_gpu": [len(gpu.speeds) for gpu in self.gpus],
+            "link_speeds": sorted({speed for gpu in self.gpus for speed in gpu.speeds.values() if speed}),
+            "devices": list(dict.fromkeys(gpu.name for gpu in self.gpus)),
+            "host": self.host or None,
+        }
+
+    def _describe(self) -> list[str]:
+        kinds = Counter((gpu.name, len(gpu.speeds)) for gpu in self.gpus)
+        speeds = " and ".join(f"{speed:g}" for speed in self.summary["link_speeds"])
+        lines = [
+            f"{count} × {name}, with {plural(links, 'active link')} each." for (name, links), count in kinds.items()
+        ]
+        return [*lines, f"Links run at {speeds} GB/s in each direction."] if speeds else lines
+
+
+@dataclass
+class _LinkListing:
+    gpus: list[GpuLinks] = field(default_factory=list)
+    unread: list[Cited] = field(default_factory=list)
+
+
+class NvlinkScanner(ListingScanner[_LinkListing]):
+    cues = (r"gpu +0+: ", r"link +0+: ")
+    familiar = r"gpu +0+: |link +0+: *(?:$|[0<&]|(?:in)?active|sleep)|links are inactive|support nvlink"
+
+    @property
+    def reach(self) -> int:
+        return 3 if self.open else 0
+
+    def feed(self, number: int, line: str) -> None:
+        host = None
+        for found in _LINK_LINE.finditer(line):
+            host = speaker(line[: found.start()].removesuffix("NVML: ")) if host is None else host
+            if found["gpu"]:
+                index = int(found["gpu"])
+                if host in self.open and any(gpu.index == index for gpu in self.open[host].gpus[-256:]):
+                    self.close(host)
+                self.open.setdefault(host, _LinkListing()).gpus.append(GpuLinks(index, quoted(found["name"]), number))
+            elif listing := self.open.get(host) or self.open.get(""):
+                self._note(listing, found, Cited(number, quoted(line[found.start() : found.start() + 200])))
+
+    def _note(self, listing: _LinkListing, found: re.Match[str], cited: Cited) -> None:
+        gpu = listing.gpus[-1]
+        gpu.answered = True
+        # A web page takes `<inactive>` for a tag and drops it, but a bare "Link 3:" may also be a cut.
+        if found["odd"] or found["down"] == "" or (found["speed"] and int(found["link"]) in gpu.speeds):
+            listing.unread.append(cited)
+        elif found["down"] or found["none"]:
+            gpu.inactive.append(cited)
+        elif found["link"]:
+            gpu.speeds[int(found["link"])] = float(found["speed"].replace(",", ".")) if found["speed"] else None
+
+    def record(self, listing: _LinkListing, host: str) -> Record | None:
+        gpus = tuple(listing.gpus)
+        if not any(gpu.answered for gpu in gpus):
+            return None
+        return NvlinkStatus(source=self.source, line=gpus[0].line, unread=tuple(listing.unread), host=host, gpus=gpus)

@@ -1,19 +1,84 @@
-"""A sweep against the calibrated model, and against its own shape (chapter 13)."""
+"""Rules on runs of nccl-tests or `coursekit bench`: how each ended, its bandwidth, and its peers' (chapter 13)."""
 
+from collections import defaultdict
 from collections.abc import Iterator
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from coursekit.collectives import Prediction
-from coursekit.diagnosis.case import Case
-from coursekit.diagnosis.comparison import LARGE, Comparison
-from coursekit.diagnosis.findings import Evidence, Finding, Severity, finding
-from coursekit.diagnosis.hardware import HEALTHY, ON_GPUS
-from coursekit.diagnosis.nics import GBPS, Nics
+from coursekit.diagnosis.case import LARGE, CaseFile, Comparison
+from coursekit.diagnosis.findings import Evidence, Finding, Severity, cite, finding, listed
+from coursekit.diagnosis.hardware import GBPS, HEALTHY, ON_GPUS, Nics
 from coursekit.quantities import Floats
 from coursekit.readers import NcclTestsRun
 from coursekit.readers.lines import plural
+from coursekit.readers.nccl_debug import DebugLog
+from coursekit.readers.nccl_tests.run import is_wrong_values
+from coursekit.readers.saved_sweeps import SavedSweep
 from coursekit.units import GB, format_rate, format_size
+
+
+def check_runs(case: CaseFile) -> Iterator[Finding]:
+    for saved in case.of(SavedSweep):
+        evidence = cite(saved, (saved.line, " ".join(saved._describe())))
+        if saved.sweep.wrong:
+            yield finding("fault", "wrong-values", "A collective gave wrong values", evidence)
+        if not (saved.sweep.complete and len(saved.sweep)):
+            yield finding("fault", "incomplete-run", "The benchmark stopped before its last row", evidence)
+    debug_logs = {log.source for log in case.of(DebugLog)}
+    for run in case.of(NcclTestsRun):
+        yield from _outcome(run, in_debug_log=run.source in debug_logs)
+    yield from _copies(case.of(NcclTestsRun))
+
+
+def _outcome(run: NcclTestsRun, *, in_debug_log: bool) -> Iterator[Finding]:
+    verdicts = [error for error in run.errors if is_wrong_values(error.text)]
+    too_slow = [error for error in run.errors if error.text.lower().startswith("avg bus")]
+    errors = [error for error in run.errors if error not in verdicts + too_slow]
+    hosts = set(run.ranks_on_hosts)
+    where = f" on {host}" if (host := hosts.pop() if len(hosts) == 1 else run.host) else ""
+    if run.wrong_rows or verdicts:
+        rows = [(row.line, f"wrong elements at {format_size(row.size, binary=True)}") for row in run.wrong_rows]
+        yield finding("fault", "wrong-values", f"A collective gave wrong values{where}", cite(run, *verdicts, *rows))
+    if too_slow:
+        rule = "slow-scale-up" if run.summary["hosts"] == 1 else "slow-network"
+        yield finding("fault", rule, f"The run{where} missed its own NCCL_TESTS_MIN_BW", cite(run, *too_slow))
+    severity: Severity = "fault" if run.stopped_early else "warning"
+    # People paste the start of a debug log, to show how NCCL set itself up.
+    is_excerpt = not run.has_header and (in_debug_log or not (run.devices or run.summary["program"]))
+    if errors:
+        yield finding("fault", "run-failed", f"nccl-tests failed{where}", cite(run, *errors))
+    elif run.rows and not run.summary["finished"]:
+        last = f"the last row is for {format_size(run.rows[-1].size, binary=True)}, and no footer follows"
+        title = f"The run{where} {'stopped before its last row' if run.stopped_early else 'is not shown to have ended'}"
+        yield finding(severity, "incomplete-run", title, cite(run, (run.rows[-1].line, last)))
+    elif not run.rows and run.stopped_early and not (is_excerpt and run.summary["ranks"] in (1, None)):
+        start = cite(run, (run.line, "the run starts here"))
+        yield finding("warning" if is_excerpt else "fault", "no-rows", f"The run{where} printed no rows", start)
+    elif not run.sweeps and not run.failures:
+        yield finding(
+            "note", "not-judged", "A run gives no timings to judge", cite(run, (run.line, run._why_no_sweep()))
+        )
+
+
+def _copies(runs: list[NcclTestsRun]) -> Iterator[Finding]:
+    """pdsh is meant to start a copy on each host. A launcher that numbers its ranks is meant to start one job."""
+    together: defaultdict[tuple[str, int], list[NcclTestsRun]] = defaultdict(list)
+    for run in runs:
+        if run.host.rpartition(",")[2].isdigit() or run.copies > 1:
+            together[run.source, 0 if run.host else run.line].append(run)
+    for group in together.values():
+        if (copies := max(len({run.host for run in group}), *(run.copies for run in group))) > 1:
+            leaders = [(run.line, f"rank 0 on {each.host}") for run in group for each in run.devices if each.rank == 0]
+            severity: Severity = "fault" if all(run.summary["ranks"] == 1 for run in group) else "warning"
+            title = f"{copies} separate copies of the test ran, in place of one job"
+            yield finding(severity, "separate-copies", title, cite(group[0], *leaders or [(group[0].line, "a run")]))
+
+
+# A sweep against the calibrated model, and against its own shape.
+
 
 # Shares of the model's bandwidth.
 WARNING_BELOW, DOUBT_ABOVE = HEALTHY
@@ -25,7 +90,7 @@ SOCKET_SPEED = 5 * GB  # under half of one 100 Gb/s NIC
 _RINGS = ("all_reduce", "all_gather", "reduce_scatter")
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check_bandwidth(case: CaseFile) -> Iterator[Finding]:
     for run in case.comparisons:
         is_large = run.sweep.sizes.max() >= LARGE
         if run.prediction and is_large:
@@ -183,3 +248,89 @@ def _series(run: Comparison) -> Iterator[tuple[str, Floats, Floats]]:
         rows = [(row.size, row.in_place.time) for row in run.record.rows if row.in_place and row.in_place.time > 0]
         sizes, times = np.reshape(rows, (-1, 2)).T
         yield ", in place", sizes, times
+
+
+# A slow node, found by running the same test on many pairs of nodes, or on each node alone.
+
+
+SLOW, VERY_SLOW = 0.8, 0.5  # of a typical run's bandwidth
+MOST_OF_ITS_RUNS = 0.75
+
+
+class _PeerRun(NamedTuple):
+    hosts: frozenset[str]
+    busbw: float  # 0 for a run that failed
+    evidence: Evidence
+    is_copy: bool = False  # it ran beside others, on hosts not known, and the model cannot judge it
+
+
+def check_pairs(case: CaseFile) -> Iterator[Finding]:
+    blamed: dict[str, Finding] = {}
+    for name, results in _like_runs(case):
+        if len({result.hosts for result in results}) < 2 and not any(result.is_copy for result in results):
+            continue
+        # One bad node of three spoils two pairs of three, so the typical run is sought among the faster half.
+        rates = sorted(result.busbw for result in results)
+        typical = median(rates[len(rates) * 2 // 3 :] if len(rates) < 6 else rates[len(rates) // 2 :])
+        usual = Evidence("the other runs", None, f"{name} typically reaches {format_rate(typical)}")
+        slow = [result for result in results if result.busbw < SLOW * typical]
+        while suspect := _suspect(results, slow):
+            own = [result for result in slow if suspect in result.hosts]
+            count = sum(suspect in result.hosts for result in results)
+            where = f"in {len(own)} of its {count} runs" if count > 1 else "beside its peers"
+            title = f"Node {suspect} {'is slow' if any(result.busbw for result in own) else 'fails'} {where}"
+            is_sure = len(own) == count and (count > 1 or own[0].busbw < VERY_SLOW * typical)
+            evidence = [usual, *(result.evidence for result in own)]
+            if suspect not in blamed or (is_sure and blamed[suspect].severity != "fault"):
+                blamed[suspect] = finding("fault" if is_sure else "warning", "slow-node", title, evidence, host=suspect)
+            results, slow = ([each for each in group if suspect not in each.hosts] for group in (results, slow))
+        if slow := [result for result in slow if result.busbw]:
+            names = listed("+".join(sorted(result.hosts)) or "one of the hosts" for result in slow)
+            is_sure = any(result.is_copy and result.busbw < VERY_SLOW * typical for result in slow)
+            severity: Severity = "fault" if is_sure else "warning"
+            yield finding(
+                severity, "slow-pair", f"{name} is slow on {names}", [usual, *(each.evidence for each in slow)]
+            )
+    yield from blamed.values()
+
+
+def _suspect(results: list[_PeerRun], slow: list[_PeerRun]) -> str | None:
+    """The node with the most slow runs, if most of its runs are slow. One pair cannot tell its two nodes apart."""
+    runs: defaultdict[str, int] = defaultdict(int)
+    slow_runs: defaultdict[str, list[frozenset[str]]] = defaultdict(list)
+    for result in results:
+        for host in result.hosts:
+            runs[host] += 1
+    for result in slow:
+        for host in sorted(result.hosts):
+            slow_runs[host].append(result.hosts)
+    suspects = [
+        host
+        for host, groups in slow_runs.items()
+        if len(groups) >= MOST_OF_ITS_RUNS * runs[host] and len(set(groups)) >= len(groups[0])
+    ]
+    return max(suspects, key=lambda host: len(slow_runs[host]), default=None)
+
+
+def _like_runs(case: CaseFile) -> Iterator[tuple[str, list[_PeerRun]]]:
+    """Runs of one collective, on as many ranks and nodes of one GPU, up to one size."""
+    groups: defaultdict[tuple[object, ...], list[_PeerRun]] = defaultdict(list)
+    names: dict[tuple[object, ...], str] = {}
+    key: tuple[object, ...]
+    for run in case.comparisons:
+        largest = run.sweep.sizes.max()
+        is_copy = isinstance(run.record, NcclTestsRun) and run.record.copies > 1 and run.prediction is None
+        hosts = frozenset(run.hosts or filter(None, [run.record.host]))
+        is_timed = largest >= LARGE and run.sweep.origin in ON_GPUS and run.sweep.ranks != 1
+        if is_timed and (is_copy or 1 <= len(hosts) <= 2):
+            summary = run.record.summary
+            key = (summary["collective"], run.sweep.ranks, len(hosts), tuple(summary.get("devices", ())), largest)
+            groups[key].append(_PeerRun(hosts, float(run.busbw[run.best]), run.row(run.best), is_copy))
+            names[key] = run.name
+    for failed in case.of(NcclTestsRun):
+        if failed.errors and not failed.rows:
+            hosts, summary = frozenset(device.host for device in failed.devices), failed.summary
+            for key, results in groups.items():
+                if key[:3] == (summary["collective"], summary["ranks"], len(hosts)):
+                    results.append(_PeerRun(hosts, 0.0, cite(failed, failed.errors[0])[0]))
+    return ((names[key], results) for key, results in groups.items())

@@ -1,4 +1,4 @@
-"""Gathering the records, applying every rule, and putting the findings in order."""
+"""`diagnose`: reading the inputs, applying every rule, and putting the findings in order."""
 
 import os
 from collections import Counter
@@ -8,14 +8,15 @@ from typing import Any
 
 from coursekit import specs, textfiles
 from coursekit.diagnosis import baseline as baselines
-from coursekit.diagnosis import display
-from coursekit.diagnosis.case import Case
-from coursekit.diagnosis.findings import SEVERITIES, Finding, cite, finding, shortened
-from coursekit.diagnosis.gathering import Gathered, Input
+from coursekit.diagnosis.case import CaseFile
+from coursekit.diagnosis.findings import SEVERITIES, Finding, as_html, as_text, cite, finding, shortened
+from coursekit.diagnosis.inputs import Input, Inputs
 from coursekit.diagnosis.rules import RULES
 from coursekit.errors import InputError, whole_number
 from coursekit.readers import Record
 from coursekit.readers.lines import plural
+from coursekit.readers.nccl_debug import DebugLog
+from coursekit.readers.unknown_lines import MOST_COUNTED
 
 _MOST_ALIKE = 5  # findings of one rule and severity, before they are folded into one
 # What may be by design is the likely cause once a sweep has shown that the machine is slow.
@@ -32,7 +33,7 @@ class Diagnosis:
     """Findings, faults first. It prints as text, and displays as HTML in a notebook."""
 
     findings: tuple[Finding, ...]
-    _case: Case
+    _case: CaseFile
     _baseline: baselines.Baseline | None = None
 
     @property
@@ -78,13 +79,13 @@ class Diagnosis:
         return f"<Diagnosis: {self._overview[0]}>"
 
     def __str__(self) -> str:
-        return display.as_text(self._overview, self.findings)
+        return as_text(self._overview, self.findings)
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_html_(self) -> str:
-        return display.as_html(self._overview, self.findings)
+        return as_html(self._overview, self.findings)
 
 
 def diagnose(
@@ -102,20 +103,20 @@ def diagnose(
     """
     stated = None if system is None else specs.system(system)
     before = None if baseline is None else baselines.read_baseline(baseline)
-    gathered = Gathered()
-    gathered.add(inputs)
+    given = Inputs()
+    given.add(inputs)
     if this_node or not inputs:
-        gathered.add_this_node()
+        given.add_this_node()
     nodes = None if nodes is None else whole_number(nodes, "nodes")
-    case = Case(tuple(gathered.records), stated, nodes, this_node=this_node or not inputs)
-    findings = [each for rule in RULES for each in rule(case)]
+    case = CaseFile(tuple(given.records), stated, nodes, this_node=this_node or not inputs)
+    findings = [each for rule in (*RULES, _unread) for each in rule(case)]
     if before:
         # A run that the model cannot judge is no gap if the baseline can.
         covered = {(run.row(run.best),) for run in case.comparisons if before.times_for(run)}
         findings = [each for each in findings if each.rule != "not-judged" or each.evidence not in covered]
         findings += baselines.check(case, before)
     findings += _unremarkable(case, findings)
-    findings = _with_causes(findings) + gathered.findings
+    findings = _with_causes(findings) + given.findings
     return Diagnosis(tuple(sorted(_folded(findings), key=lambda each: SEVERITIES.index(each.severity))), case, before)
 
 
@@ -128,7 +129,7 @@ def _with_causes(findings: list[Finding]) -> list[Finding]:
     return findings
 
 
-def _unremarkable(case: Case, findings: list[Finding]) -> list[Finding]:
+def _unremarkable(case: CaseFile, findings: list[Finding]) -> list[Finding]:
     """A note for each file on which no rule had anything to say, so that silence is not taken for a failure to read."""
     cited = {line.source for each in findings for line in each.evidence}
     return [
@@ -161,3 +162,22 @@ def _subject(each: Finding) -> str:
         return each.title.rpartition(": ")[2]
     # A slow sweep and the log that explains it may share a rule.
     return "model" if any(line.source == "model" for line in each.evidence) else ""
+
+
+def _unread(case: CaseFile) -> Iterator[Finding]:
+    """Any line that no reader understood may be the one that tells of the fault."""
+    for record in case.records:
+        count, first, alarming = record.unknown
+        if alarming:
+            title = "Some lines report errors that no rule knows"
+            yield finding("warning", "unread-lines", title, cite(record, *alarming))
+        if record.unread:
+            title, evidence = "Some lines looked like data and could not be read", cite(record, *record.unread)
+            if isinstance(record, DebugLog):  # the ranks of a healthy job write over each other's lines
+                yield finding("note", "not-judged", title, evidence)
+            else:
+                yield finding("warning", "unread-lines", title, evidence)
+        if count > len(alarming):
+            title = f"{'At least ' * (count == MOST_COUNTED)}{plural(count, 'line')} went unread"
+            evidence = cite(record, *[line for line in first if line not in alarming][:3])
+            yield finding("note", "not-judged", f"{title}: no reader knows the format", evidence)

@@ -1,9 +1,10 @@
-"""The JSON that nccl-tests (-J) and rccl-tests (-Z json) write.
+"""The files that nccl-tests (-J) and rccl-tests (-Z json, -Z csv) write.
 
-nccl-tests' file holds the process's whole environment and command line, and so may hold secrets. Only the fields
+nccl-tests' JSON holds the process's whole environment and command line, and so may hold secrets. Only the fields
 named here are kept, and no message quotes a value.
 """
 
+import csv
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any
@@ -12,11 +13,10 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, Field, Validation
 
 from coursekit.readers.embedded_json import Document
 from coursekit.readers.lines import quoted
-from coursekit.readers.nccl_tests.facts import Device, RunFacts
-from coursekit.readers.nccl_tests.markers import version_from_code
-from coursekit.readers.nccl_tests.rows import Columns, Row, Timing
-from coursekit.readers.nccl_tests.run import NcclTestsRun
-from coursekit.readers.record import DamagedError, Record, UnreadLine
+from coursekit.readers.nccl_tests.rows import Columns, NcclRow, Timing
+from coursekit.readers.nccl_tests.run import Device, NcclTestsRun, RunFacts, version_from_code
+from coursekit.readers.record import Cited, DamagedError, Record
+from coursekit.readers.scanner import Scanner
 from coursekit.units import GB
 
 _Count = Annotated[int, Field(ge=0, lt=2**63)]
@@ -26,7 +26,7 @@ _Wrong = Annotated[float | None, BeforeValidator(lambda cell: None if cell == "N
 _ROUNDING = 5e-7 * GB  # six decimals
 
 
-class _Half(BaseModel):
+class _JsonHalf(BaseModel):
     time: _Time = Field(validation_alias=AliasChoices("time", "cpu_time"))
     alg_bw: float
     bus_bw: float
@@ -36,14 +36,14 @@ class _Half(BaseModel):
         return Timing(self.time * 1e-6, self.alg_bw * GB, self.bus_bw * GB, self.nwrong, _ROUNDING)
 
 
-class _Result(BaseModel):
+class _JsonRow(BaseModel):
     size: _Count
     count: _Count
     type: _Word
     redop: _Word | None = None
     root: int | None = None
-    out_of_place: _Half | None = None
-    in_place: _Half | None = None
+    out_of_place: _JsonHalf | None = None
+    in_place: _JsonHalf | None = None
 
 
 class _Device(BaseModel):
@@ -53,7 +53,7 @@ class _Device(BaseModel):
     device_info: _Word = ""
 
 
-class _Config(BaseModel):
+class _JsonConfig(BaseModel):
     nthreads: _Count = 0
     ngpus: _Count = 0
     devices: list[_Device] = []
@@ -72,7 +72,7 @@ class _Verdict(BaseModel):
 class _Report(BaseModel):
     args: list[Any] = []
     nccl_version: _Count | None = None
-    config: _Config = _Config()
+    config: _JsonConfig = _JsonConfig()
     results: list[Any] = []
     errors: list[Any] = []
     out_of_bounds: _Verdict | None = None
@@ -114,27 +114,26 @@ def _run(document: Document, source: str) -> NcclTestsRun:
         facts.average_busbw = average.bandwidth
     for name, verdict in [("Out of bounds values", report.out_of_bounds), ("Avg bus bandwidth", average)]:
         if verdict and verdict.failed:
-            facts.failures.append(f"{name}: FAILED")
+            facts.failures += (Cited(document.line, f"{name}: FAILED"),)
 
     unread = []
     for index, fields in enumerate(report.results, 1):
         try:
-            result = _Result.model_validate(fields)
+            result = _JsonRow.model_validate(fields)
         except ValidationError as error:
-            unread.append(UnreadLine(document.line, f"result {index}: {_first_problem(error)}"))
+            unread.append(Cited(document.line, f"result {index}: {_first_problem(error)}"))
             continue
         halves = [half.timing() if half else None for half in (result.out_of_place, result.in_place)]
         if not any(halves):
-            unread.append(UnreadLine(document.line, f"result {index}: it has no times."))
+            unread.append(Cited(document.line, f"result {index}: it has no times."))
             continue
-        facts.rows.append(
-            Row(document.line, result.size, result.count, result.type, result.redop or None, result.root, *halves)
-        )
+        op = result.redop or None
+        facts.add_rows([NcclRow(document.line, result.size, result.count, result.type, op, result.root, *halves)])
         facts.columns = Columns(cpu_time="cpu_time" in (fields.get("out_of_place") or fields["in_place"]))
     if any(report.errors):
-        unread.append(UnreadLine(document.line, "its list of errors is not empty."))
+        unread.append(Cited(document.line, "its list of errors is not empty."))
     if not document.whole:
-        unread.append(UnreadLine(document.line, "the JSON is damaged or cut short; only its beginning was read."))
+        unread.append(Cited(document.line, "the JSON is damaged or cut short; only its beginning was read."))
     return NcclTestsRun(source=source, line=document.line, unread=tuple(unread), _facts=facts)
 
 
@@ -159,25 +158,27 @@ def is_rccl_tests(fields: dict[str, Any]) -> bool:
 
 def read_rccl_tests(documents: Sequence[Document], source: str) -> list[Record]:
     """Each object is half of a row. A change of collective or rank count starts a new run."""
-    runs: list[tuple[int, RunFacts, list[UnreadLine]]] = [(documents[0].line, RunFacts(library="RCCL"), [])]
+    runs: list[tuple[int, RunFacts, list[Cited]]] = [(documents[0].line, RunFacts(library="RCCL"), [])]
+    rows: list[NcclRow] = []
     for document in documents:
         _, facts, unread = runs[-1]
         try:
             half = _RcclHalf.model_validate(document.fields)
         except ValidationError as error:
-            unread.append(UnreadLine(document.line, _first_problem(error)))
+            unread.append(Cited(document.line, _first_problem(error)))
             continue
         ranks = half.ranks * half.gpus_per_rank if half.ranks else half.gpus
         if facts.rows and (half.name, ranks) != (facts.program, facts.ranks):
-            facts = RunFacts(library="RCCL")
+            facts, rows = RunFacts(library="RCCL"), []
             runs.append((document.line, facts, []))
         facts.program, facts.ranks = half.name, ranks
         timing = Timing(half.time * 1e-6, half.algbw * GB, half.busbw * GB, half.wrong, _ROUNDING)
-        row = Row(document.line, half.size, None, half.type, half.redop or None, None, None, None)
-        last = facts.rows[-1] if facts.rows else None
+        row = NcclRow(document.line, half.size, None, half.type, half.redop or None, None, None, None)
+        last = rows[-1] if rows else None
         if half.in_place and last and not last.in_place and (last.size, last.dtype) == (row.size, row.dtype):
-            row = facts.rows.pop()
-        facts.rows.append(row._replace(in_place=timing) if half.in_place else row._replace(out_of_place=timing))
+            row = rows.pop()
+        rows.append(row._replace(in_place=timing) if half.in_place else row._replace(out_of_place=timing))
+        facts.rows = rows
     for _, facts, unread in runs:
         # These forms have no footer, so only a broken last row shows that a run died.
         halves = [bool(row.out_of_place and row.in_place) for row in facts.rows]
@@ -189,3 +190,57 @@ def read_rccl_tests(documents: Sequence[Document], source: str) -> list[Record]:
 def _first_problem(error: ValidationError) -> str:
     problem = error.errors(include_input=False)[0]
     return f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.".removeprefix(": ")
+
+
+# rccl-tests' CSV has the fields of its JSON, so it is read through that.
+
+
+_HEADER = re.compile(r"([,;\t])[ \"]{0,9}inplace[ \"]{0,9}(?:\1|$)", re.IGNORECASE)
+_JSON_NAMES = {
+    "collective": "name",
+    "inplace": "inPlace",
+    "algbw": "algBw",
+    "busbw": "busBw",
+    "gpusperrank": "gpusPerRank",
+}
+
+
+class RcclCsvScanner(Scanner):
+    cues = ("inplace",)
+    familiar = r"inplace|0\"?[,; ]+\"?0+[.,]0+"
+
+    def __init__(self, source: str) -> None:
+        super().__init__(source)
+        self.names: list[str] = []
+        self.delimiter = ","
+        self.halves: list[Document] = []
+
+    @property
+    def reach(self) -> int:
+        return 10**9 if self.names else 0
+
+    def feed(self, number: int, line: str) -> None:
+        if (header := _HEADER.search(line)) and "busbw" in line.lower():
+            self.finish()
+            self.delimiter = header[1]
+            self.names = [_JSON_NAMES.get(name.lower(), name.lower()) for name in self._cells(line)]
+        elif self.names and self.delimiter in line and (cells := self._cells(line)):
+            # Some builds write a column of nodes that the header lacks, so cells are matched from the right.
+            fields = dict(zip(reversed(self.names), reversed(cells), strict=False))
+            if len(cells) > len(self.names):
+                fields["name"] = cells[1]
+            if self.delimiter == ";":
+                fields = {name: cell.replace(",", ".") for name, cell in fields.items()}
+            self.halves.append(Document(fields, number, 0, 0))
+        elif line.strip(f" {self.delimiter}"):
+            self.finish()
+
+    def finish(self) -> list[Record]:
+        if self.halves:
+            self.records += read_rccl_tests(self.halves, self.source)
+        self.names, self.halves = [], []
+        return self.records
+
+    def _cells(self, line: str) -> list[str]:
+        cells = next(csv.reader([line[:2000].rstrip(f" {self.delimiter}")], delimiter=self.delimiter), [])
+        return [cell.strip().strip('"') for cell in cells]

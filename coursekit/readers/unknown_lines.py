@@ -2,18 +2,21 @@
 
 import re
 from bisect import bisect
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import replace
 from itertools import islice
 
-from coursekit.readers.lines import quoted
-from coursekit.readers.record import Cited, Record, Strays
-from coursekit.readers.scanning import Scanner, lines_with
+from coursekit.readers.lines import quoted, sketch_of
+from coursekit.readers.record import Cited, Record, UnknownLines
+from coursekit.readers.scanner import Page, Scanner
 
 MOST_COUNTED = 1000  # past these, only lines that are worded like errors are sought
 _MOST_KEPT = 20
+_Tools = frozenset[type[Scanner]]  # those that could have printed a line
+_NOBODY: _Tools = frozenset()
 
-# All but the last two patterns are over the scanners' sketch of the text: lower case, and every digit a 0.
+# The patterns in bytes are over a line's sketch.
 _PREFIX = (
     rb"[\s>]*(?:\[?[0tz:.,+-]{8,40}\]? +)?"
     rb"(?:\[[^\]]{1,99}\](?:<std\w+>)?:?|\S{1,99}:(?=[ #]|$)|[\w.-]{1,64}0 {2,40}(?=#))?\s*"
@@ -49,58 +52,54 @@ _SILENT = re.compile(rf"^{_HOST}(?=\s*(?:\Z|^{_HOST}))", re.MULTILINE)
 
 def is_command(line: str) -> bool:
     """A prompt and what was typed at it, which may name the very errors that it looks for."""
-    return bool(_PROMPT.match(line[:1000].lower().encode("ascii", "replace")))
+    return bool(_PROMPT.match(sketch_of(line[:1000])))
 
 
-class StrayFinder:
+class UnknownLineFinder:
     """A line that is like some tool's counts as read only if that tool's reader turns out to have made a record."""
 
     def __init__(self, kinds: Iterable[type[Scanner]]) -> None:
         self.patterns = [(kind, re.compile(kind.familiar.encode())) for kind in kinds]
-        self.lines: dict[frozenset[type[Scanner]], list[Cited]] = {}  # by the tools that could have printed them
-        self.alarming: dict[frozenset[type[Scanner]], list[Cited]] = {}
+        self.lines: defaultdict[_Tools, list[Cited]] = defaultdict(list)
+        self.alarming: defaultdict[_Tools, list[Cited]] = defaultdict(list)
         self.headings: list[Cited] = []
-        self.usual: re.Pattern[bytes] | None = None  # a short cut through a long log of one tool
 
-    def look(self, text: str, sketch: bytes, first_line: int) -> None:
-        lines, sketches = text.split("\n"), sketch.split(b"\n")
-        number, position = first_line + 1, 0
+    def look(self, page: Page) -> None:
+        text, first_line = page.text, page.first_line
+        number, position, headings = first_line + 1, 0, set()
         for found in _HEADING.finditer(text) if "-----\n" in text else ():
             number, position = number + text.count("\n", position, found.start()), found.start()
             self.headings.append(Cited(number, found[1]))
-            sketches[number - first_line] = b""
+            headings.add(number)
         for found in islice(_SILENT.finditer(text), _MOST_KEPT) if "-----\n" in text or "==" in text else ():
             silent = Cited(first_line + text.count("\n", 0, found.start(1)), f"{found[1]} printed nothing")
-            self.alarming.setdefault(frozenset(), []).append(silent)
-        cued = {index for cue in _ALARM_CUES for index in lines_with(cue, sketch)}
-        unknown = self.lines.setdefault(frozenset(), [])
-        for index in sorted(cued) if len(unknown) >= MOST_COUNTED else range(len(sketches)):
-            if len(unknown) >= MOST_COUNTED and index not in cued:
+            self.alarming[_NOBODY].append(silent)
+        alarming = {each for each in page.sketches_with(_ALARM_CUES) if _ALARMING.search(each[:1000])}
+        sought = alarming if len(self.lines[_NOBODY]) >= MOST_COUNTED else page.distinct
+        tools = {each: self._tools(each[:1000]) for each in sought if b"ccl info" not in each[:1000]}
+        harmless = {each for each in tools if _HARMLESS.match(each[:1000])}
+        counted = {each for each in tools.keys() - harmless if len(self.lines[tools[each]]) < MOST_COUNTED}
+        wanted = {each for each in counted | (alarming & tools.keys()) if not _PROMPT.match(each[:1000])}
+        for index in page.places_of(wanted):
+            line, sketch = Cited(first_line + index, page.lines[index][:1000]), page.sketches[index]
+            is_alarming = sketch in alarming and not _ALL_WELL.search(line.text)
+            if line.line in headings or (sketch in harmless and not is_alarming):
                 continue
-            line = sketches[index][:1000]
-            if not (b"ccl info" in line or (index not in cued and self.usual and self.usual.search(line))):
-                self._sort(Cited(first_line + index, lines[index][:1000]), line, is_cued=index in cued)
+            if is_alarming and len(alike := self.alarming[tools[sketch]]) < _MOST_KEPT:
+                alike.append(line)
+            if len(alike := self.lines[tools[sketch]]) < MOST_COUNTED:
+                alike.append(line)
 
-    def _sort(self, line: Cited, sketch: bytes, *, is_cued: bool) -> None:
-        is_alarming = is_cued and _ALARMING.search(sketch) and not _ALL_WELL.search(line.text)
-        if _PROMPT.match(sketch) or (not is_alarming and _HARMLESS.match(sketch)):
-            return
-        matching = {kind: pattern for kind, pattern in self.patterns if pattern.search(sketch)}
-        kinds = frozenset(matching)
-        if is_alarming and len(alarming := self.alarming.setdefault(kinds, [])) < _MOST_KEPT:
-            alarming.append(line)
-        if len(alike := self.lines.setdefault(kinds, [])) < MOST_COUNTED:
-            alike.append(line)
-        elif matching:
-            self.usual = next(iter(matching.values()))
+    def _tools(self, sketch: bytes) -> _Tools:
+        return frozenset(kind for kind, pattern in self.patterns if pattern.search(sketch))
 
-    def strays(self, tools_found: Collection[type[Scanner]]) -> Strays:
+    def unknown(self, tools_found: Collection[type[Scanner]]) -> UnknownLines:
         lines, alarming = (
             sorted(line for kinds, alike in table.items() if kinds.isdisjoint(tools_found) for line in alike)
             for table in (self.lines, self.alarming)
         )
         quotes = (tuple(map(_without_secrets, each[:_MOST_KEPT])) for each in (lines, alarming))
-        return Strays(min(len(lines), MOST_COUNTED), *quotes)
+        return UnknownLines(min(len(lines), MOST_COUNTED), *quotes)
 
     def with_host(self, record: Record) -> Record:
         above = bisect(self.headings, (record.line, ""))

@@ -1,21 +1,80 @@
-"""How NCCL chose to carry the data: which network, which NICs, and whether directly from GPU to GPU (chapter 5)."""
+"""Rules on what a job leaves behind: dead processes, NCCL's warnings and its transports, and a profiler's trace."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from statistics import median
 
-from coursekit.diagnosis.case import Case
-from coursekit.diagnosis.findings import Finding, Severity, cite, finding, listed
-from coursekit.readers.nccl_debug.job import DebugLog
-from coursekit.readers.nccl_debug.process import Process
-from coursekit.readers.nvlink_status import NvlinkStatus
-from coursekit.readers.topo_matrix import TopoMatrix
+from coursekit.diagnosis.case import CaseFile
+from coursekit.diagnosis.findings import Evidence, Finding, Severity, cite, finding, listed
+from coursekit.readers import Trace
+from coursekit.readers.nccl_debug import DebugLog, Process
+from coursekit.readers.nvidia_smi import NvlinkStatus, TopoMatrix
+from coursekit.readers.record import Cited
+from coursekit.readers.system_errors import SystemErrors
+from coursekit.units import format_time
+
+
+def check_processes(case: CaseFile) -> Iterator[Finding]:
+    for log in case.of(SystemErrors):
+        if log.deaths:
+            yield finding("fault", "process-died", "A process died, or a host did not answer", cite(log, *log.deaths))
+
+
+# NCCL's warnings and PyTorch's errors are known by their wording. The first pattern that matches decides.
+_KNOWN: dict[str, tuple[Severity, str, str]] = {
+    r"(?:creating|attaching to) shared memory|posix_fallocate failed|failed to extend /dev/shm": (
+        "fault", "shared-memory", "NCCL ran out of shared memory",
+    ),
+    r"Got completion.*(?:error 12\b|status=12\b|RETRY_EXC_ERR)": (
+        "fault", "rdma-timeout", "An RDMA transfer timed out",
+    ),
+    r"Got (?:completion|CQE with error)": ("fault", "rdma-error", "An RDMA transfer failed"),
+    r"ibv_(?:reg_\w*mr\w*|create_[cq][qp]) failed|Unable to register memory": (
+        "fault", "memory-registration", "An adapter could not register memory",
+    ),
+    r"ibv_modify_qp failed": ("fault", "unusable-adapter", "An adapter could not be connected"),
+    r"ibv_\w+ failed.*No such device|Unable to open device": (
+        "warning", "unusable-adapter", "An adapter could not be used",
+    ),
+    r"async (?:fatal )?event": ("warning", "link-event", "An adapter reported an event"),
+    r"network .{1,40} not found": ("fault", "sockets", "The network that NCCL_NET names could not be loaded"),
+    r"Watchdog caught": ("fault", "collective-timeout", "A collective timed out"),
+    r"Duplicate GPU": ("fault", "duplicate-gpu", "Two ranks share one GPU"),
+    r"Mismatched NCCL version|NCCL version mismatch": ("fault", "mixed-versions", "The ranks have different NCCLs"),
+    r"iommu=pt": ("warning", "iommu", "The IOMMU is not in pass-through mode"),
+    r"Connection (?:refused|reset|closed|timed out)|No route to host|Network is unreachable|[Nn]o socket interface": (
+        "warning", "unreachable-peer", "A rank could not reach another",
+    ),
+    r"^nccl[A-Z]\w+: ": ("fault", "nccl-warning", "PyTorch stopped on an NCCL error"),
+}  # fmt: skip
+_UNKNOWN: tuple[Severity, str, str] = ("warning", "nccl-warning", "NCCL printed warnings")
+# Old versions warn of this on every machine without InfiniBand. Where it matters, the rule on sockets says so.
+_HARMLESS = re.compile(r"Failed to open libibverbs")
+
+
+def check_warnings(case: CaseFile) -> Iterator[Finding]:
+    for log in case.of(DebugLog):
+        groups: defaultdict[tuple[Severity, str, str], list[Cited]] = defaultdict(list)
+        for warning in log.warnings:
+            if not _HARMLESS.search(warning.text):
+                known = (verdict for pattern, verdict in _KNOWN.items() if re.search(pattern, warning.text))
+                groups[next(known, _UNKNOWN)].append(warning)
+        for (severity, rule, title), warnings in groups.items():
+            yield finding(severity, rule, title, cite(log, *warnings))
+        if len(log.versions) > 1:
+            versions = [(line, f"NCCL version {version}") for line, version in log.versions.values()]
+            yield finding("warning", "mixed-versions", "The log shows more than one NCCL", cite(log, *versions))
+
+
+# How NCCL chose to carry the data: which network, which NICs, and whether directly from GPU to GPU (chapter 5).
+
 
 _Lines = list[tuple[int, str]]
 
 
-def check(case: Case) -> Iterator[Finding]:
+def check_transports(case: CaseFile) -> Iterator[Finding]:
     for log in case.of(DebugLog):
         hosts: defaultdict[str, list[Process]] = defaultdict(list)
         for process in log.processes:
@@ -51,7 +110,7 @@ def _crosses_nodes(log: DebugLog) -> bool:
     return log.nodes > 1 or (not all_here and any(path.transport == "NET" for path in log.paths))
 
 
-def _sockets(case: Case, log: DebugLog, chosen: _Lines) -> Finding:
+def _sockets(case: CaseFile, log: DebugLog, chosen: _Lines) -> Finding:
     offers = [process.offered["Socket"] for process in log.processes if "Socket" in process.offered]
     over_infiniband = any(re.match(r"ib[\dsp]", nic.name) for _, nics in offers for nic in nics.values())
     others_have_rdma = any(process.network and process.network.text != "Socket" for process in log.processes)
@@ -107,7 +166,7 @@ def _nics_in_use(log: DebugLog, hosts: dict[str, list[Process]]) -> Iterator[Fin
             yield finding("fault" if is_sure else "warning", "one-nic", title, evidence)
 
 
-def _peer_to_peer(case: Case, log: DebugLog, *, crosses_nodes: bool) -> Iterator[Finding]:
+def _peer_to_peer(case: CaseFile, log: DebugLog, *, crosses_nodes: bool) -> Iterator[Finding]:
     values = {name: value.text.upper() for name, value in log.variables.items()}
     turned_off = values.get("NCCL_P2P_DISABLE", "0") != "0" or values.get("NCCL_P2P_LEVEL") in ("LOC", "0")
     detours = ("SHM",) if crosses_nodes else ("SHM", "NET")
@@ -128,3 +187,48 @@ def _peer_to_peer(case: Case, log: DebugLog, *, crosses_nodes: bool) -> Iterator
 
 def _settings(log: DebugLog, *names: str) -> _Lines:
     return [(value.line, f"{name}={value.text}") for name, value in log.variables.items() if name in names]
+
+
+# Communication that a trace shows to be exposed (chapter 11).
+
+
+EXPOSED = 0.15  # of the trace's span
+LATE = 0.5  # of the other ranks' time in collectives
+
+
+def check_traces(case: CaseFile) -> Iterator[Finding]:
+    jobs: defaultdict[tuple[int | None, int], list[Trace]] = defaultdict(list)
+    for trace in case.of(Trace):
+        if trace.overlap is None:
+            why = Evidence(trace.source, None, " ".join(trace.notes) or "no NCCL kernel and no gloo operation")
+            yield finding("note", "not-judged", "The trace shows no communication", [why])
+            continue
+        share = trace.exposed_time / trace.span
+        title = f"Exposed communication takes {share:.0%} of the trace"
+        if share > EXPOSED:
+            yield finding("warning", "exposed-communication", title, [_totals(trace), _longest(trace)])
+        else:
+            yield finding("note", "hidden-communication", title, [_totals(trace)])
+        jobs[trace.ranks, len(trace.operations)].append(trace)
+    for traces in jobs.values():
+        if len(traces) > 1 and len({trace.rank for trace in traces} - {None}) == len(traces):
+            late, *others = sorted(traces, key=lambda trace: trace.communication_time)
+            waits = median(trace.exposed_time / trace.span for trace in others) > EXPOSED
+            if waits and late.communication_time < LATE * median(trace.communication_time for trace in others):
+                title = f"The other ranks seem to wait for rank {late.rank}"
+                yield finding("warning", "late-rank", title, map(_totals, [late, *others]))
+
+
+def _totals(trace: Trace) -> Evidence:
+    text = (
+        f"{format_time(trace.communication_time)} of {trace.backend} in {format_time(trace.span)}, "
+        f"of which {format_time(trace.exposed_time)} is exposed"
+    )
+    return Evidence(trace.source, None, text)
+
+
+def _longest(trace: Trace) -> Evidence:
+    start, end = trace.exposed[(trace.exposed[:, 1] - trace.exposed[:, 0]).argmax()]
+    name = max(trace.operations, key=lambda span: min(span.end, end) - max(span.start, start)).name
+    text = f"the longest stretch is {format_time(end - start)} of {name}, from {format_time(start)}"
+    return Evidence(trace.source, None, text)

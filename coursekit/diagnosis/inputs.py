@@ -1,0 +1,128 @@
+"""Records from files, folders, pasted text, and the tools installed on this node."""
+
+import os
+import shutil
+import subprocess
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+from coursekit import readers, textfiles
+from coursekit.collectives import Sweep
+from coursekit.diagnosis.findings import Evidence, Finding, Severity, finding
+from coursekit.errors import InputError
+from coursekit.readers import Record
+from coursekit.readers.lines import quoted
+from coursekit.readers.record import DamagedError
+from coursekit.readers.registry import AlarmingError, UnrecognisedError
+from coursekit.readers.saved_sweeps import SavedSweep
+
+Input: TypeAlias = "textfiles.FilePath | Record | Sweep | Iterable[Input]"
+
+MAX_FILES = 10_000
+# They only read, and need no privileges.
+COMMANDS = ("nvidia-smi topo -m", "nvidia-smi nvlink --status", "ibstat", "ibv_devinfo -v")
+TOOL_TIMEOUT = 30.0
+REPORT_MARK = '<meta name="generator" content="coursekit diagnose'
+
+
+@dataclass
+class Inputs:
+    records: list[Record] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)  # about what could not be read
+    pastes: int = 0
+
+    def add(self, item: Input) -> None:
+        if isinstance(item, Record):
+            self.records.append(item)
+        elif isinstance(item, Sweep):
+            self.records.append(SavedSweep(source=quoted(item.source or "a sweep"), line=1, sweep=item))
+        elif isinstance(item, str) and "\n" in item:
+            self.pastes += 1
+            self.records += readers.read_text(item, source="pasted text" + f" {self.pastes}" * (self.pastes > 1))
+        elif isinstance(item, str | os.PathLike):
+            if item != "-" and os.path.isdir(folder := os.path.expanduser(item)):  # noqa: PTH111, PTH112
+                self._add_folder(Path(folder))
+            else:
+                self.records += readers.read(item)
+        elif isinstance(item, Iterable) and not isinstance(item, bytes):
+            for each in item:
+                self.add(each)
+        else:
+            raise InputError(f"diagnose takes paths, pasted text, records and sweeps, not {type(item).__name__}.")
+
+    def _add_folder(self, folder: Path) -> None:
+        """A folder holds other things too, so a file that cannot be read is noted and passed over."""
+        name, paths, skipped, before = textfiles.display_name(folder), [], [], len(self.records)
+        for parent, folders, files in os.walk(folder):
+            folders[:] = [each for each in folders if not each.startswith(".")]
+            paths += [Path(parent, file) for file in files if not file.startswith(".")]
+            if len(paths) > MAX_FILES:
+                raise InputError(f"{name}: more files than the limit of {MAX_FILES:,}. Name a smaller folder.")
+        for path in sorted(filter(os.path.isfile, paths)):
+            # A report quotes the logs of its day, whose faults may since have been mended.
+            if begins_with(path, REPORT_MARK) or begins_with(path, '"coursekit-baseline"'):
+                continue
+            source = textfiles.display_name(path)
+            try:
+                self.records += readers.read(path)
+            except InputError as error:
+                evidence = [Evidence(source, None, str(error).removeprefix(f"{source}: "))]
+                if isinstance(error, DamagedError):
+                    self.findings.append(finding("fault", "incomplete-run", f"{source} is damaged", evidence))
+                elif isinstance(error, AlarmingError):
+                    self.findings.append(finding("warning", "unread-lines", f"{source} reports an error", evidence))
+                else:
+                    skipped += (
+                        [Evidence(source, None, "not recognised")] if isinstance(error, UnrecognisedError) else evidence
+                    )
+        if len(self.records) == before:
+            raise InputError(f"{name}: this folder holds no output that coursekit can read.")
+        if skipped:
+            self.findings.append(finding("note", "not-judged", f"Some files in {name} were passed over", skipped))
+
+    def add_this_node(self) -> None:
+        silent = []
+        for command in COMMANDS:
+            program, *arguments = command.split()
+            if (path := shutil.which(program)) is None:
+                silent.append(Evidence(program, None, "not installed"))
+                continue
+            output, failure = _run([path, *arguments])
+            try:
+                records = readers.read_text(output, source=command)
+            except InputError:
+                records = []
+            self.records += records
+            if failure:
+                evidence = [Evidence(command, None, quoted(f"{failure}. {output[-180:]}"))]
+                # A laptop may have the tool and no device. One that hangs has a sick one.
+                severity: Severity = "fault" if failure.startswith("No answer") else "warning"
+                self.findings.append(finding(severity, "tool-failed", f"{command} failed", evidence))
+            elif not records:
+                silent.append(Evidence(command, None, quoted(output) or "it printed nothing"))
+        if silent:
+            self.findings.append(finding("note", "not-judged", "Some tools on this node have nothing to show", silent))
+
+
+def begins_with(path: Path, mark: str) -> bool:
+    """Whether `mark` is near the file's start."""
+    try:
+        with path.open("rb") as file:
+            return mark.encode() in file.read(1000)
+    except OSError:
+        return False
+
+
+def _run(command: list[str]) -> tuple[str, str]:
+    """What it printed, and how it failed if it did."""
+    try:
+        done = subprocess.run(
+            command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, timeout=TOOL_TIMEOUT
+        )
+    except subprocess.TimeoutExpired:
+        return "", f"No answer in {TOOL_TIMEOUT:g} s"
+    except OSError as error:
+        return "", error.strerror or "It could not be started"
+    return done.stdout.decode(errors="replace"), f"Exit status {done.returncode}" if done.returncode else ""
