@@ -1,6 +1,7 @@
 import gzip
 import io
 import random
+from unittest.mock import Mock
 
 import pytest
 
@@ -51,6 +52,16 @@ def test_one_bad_byte_does_not_garble_the_rest(tmp_path):
 def test_refusals_name_the_file_and_the_cause(tmp_path, content, cause):
     with pytest.raises(InputError, match=rf"file\.txt: .*{cause}"):
         read(tmp_path, content)
+
+
+def test_only_a_compressed_file_is_read_through_to_learn_its_size(tmp_path, monkeypatch):
+    monkeypatch.setattr(textfiles, "limited", counting := Mock(wraps=textfiles.limited))
+    (path := tmp_path / "file").write_bytes(b"x" * 200_000)
+    textfiles.check_size(path, 200_000)
+    assert not counting.called
+    path.write_bytes(gzip.compress(b"x" * 200_000))
+    with pytest.raises(InputError, match="too large"):
+        textfiles.check_size(path, 199_999)
 
 
 def test_paths_that_cannot_be_read(tmp_path):

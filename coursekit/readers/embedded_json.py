@@ -2,11 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic_core import from_json
+
+from coursekit.readers.record import Record
 
 _START = re.compile(r'^[ \t]*(?:[\[,]\s{0,200})?(?=\{\s{0,200}")', re.MULTILINE)
 _NEXT = re.compile(r'[\s,]{0,200}(?=\{\s{0,200}")')
@@ -25,7 +27,25 @@ class Document:
     whole: bool = True
 
 
-def documents(text: str, line: int = 1) -> Iterator[Document]:
+class JsonReader(NamedTuple):
+    recognises: Callable[[dict[str, Any]], bool]
+    read: Callable[[Sequence[Document], str], list[Record]]
+
+
+def take_json(text: str, readers: Collection[JsonReader], source: str, first_line: int) -> tuple[list[Record], str]:
+    """The records of the objects that a reader knows, and the text with blank lines in their place."""
+    claimed: dict[JsonReader, list[Document]] = {}
+    rest, position = [], 0
+    for document in _documents(text, first_line):
+        if reader := next((reader for reader in readers if reader.recognises(document.fields)), None):
+            claimed.setdefault(reader, []).append(document)
+            rest += [text[position : document.start], "\n" * text.count("\n", document.start, document.end)]
+            position = document.end
+    records = [record for reader, found in claimed.items() for record in reader.read(found, source)]
+    return records, "".join([*rest, text[position:]])
+
+
+def _documents(text: str, line: int) -> Iterator[Document]:
     decoder = json.JSONDecoder(strict=False)
     position = counted = failures = 0
     while failures < _MAX_FAILURES and (found := _NEXT.match(text, position) or _START.search(text, position)):

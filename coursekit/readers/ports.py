@@ -84,6 +84,12 @@ class Ports(Record):
             "errors": [error.text for error in self.errors],
         }
 
+    @classmethod
+    def _of(cls, listing: PortListing, source: str, host: str) -> "Ports | None":
+        ports, errors, unread = tuple(listing.ports), tuple(listing.errors), tuple(listing.unread)
+        record = cls(source=source, line=listing.line, unread=unread, host=host, ports=ports, errors=errors)
+        return record if ports or errors else None
+
     def _describe(self) -> list[str]:
         kinds = Counter(port.description for port in self.ports)
         lines = [f"{plural(count, 'port')}: {kind or 'no details'}." for kind, count in kinds.items()]
@@ -141,11 +147,8 @@ class IbstatScanner(ListingScanner[PortListing]):
 
     def record(self, listing: PortListing, host: str) -> Record | None:
         # "Port 1:" alone could be anything's.
-        ports = tuple(port for port in listing.ports if listing.adapters or (port.state and port.physical_state))
-        if not (ports or listing.errors):
-            return None
-        errors, unread = tuple(listing.errors), tuple(listing.unread)
-        return Ibstat(source=self.source, line=listing.line, unread=unread, host=host, ports=ports, errors=errors)
+        listing.ports = [port for port in listing.ports if listing.adapters or (port.state and port.physical_state)]
+        return Ibstat._of(listing, self.source, host)
 
 
 def _is_repeat(listing: PortListing, adapter: str, port_number: int) -> bool:
@@ -232,10 +235,7 @@ class DevinfoScanner(ListingScanner[PortListing]):
                 listing.unread.append(cited)
 
     def record(self, listing: PortListing, host: str) -> Record | None:
-        ports, errors, unread = tuple(listing.ports), tuple(listing.errors), tuple(listing.unread)
-        if not (ports or errors):
-            return None
-        return Devinfo(source=self.source, line=listing.line, unread=unread, host=host, ports=ports, errors=errors)
+        return Devinfo._of(listing, self.source, host)
 
 
 def _note_devinfo(port: Port, fact: str, value: str, cited: Cited) -> bool:

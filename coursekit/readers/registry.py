@@ -1,16 +1,19 @@
-"""The readers, and how a file is offered to them. A new tool is one module and one entry here."""
+"""The readers, and how a file is offered to them.
 
-from collections.abc import Callable, Iterator, Sequence
+To add a tool, subclass `Record` and `Scanner` in a module of its own, and list the scanner here. Give it a sample in
+`diagnosis/samples.py`, and the tests of pastes and of damage will cover it.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
 
 from coursekit import textfiles
 from coursekit.collectives import Sweep
 from coursekit.errors import InputError
 from coursekit.readers import saved_sweeps
-from coursekit.readers.embedded_json import Document, documents
+from coursekit.readers.embedded_json import JsonReader, take_json
 from coursekit.readers.nccl_debug import DebugScanner
 from coursekit.readers.nccl_tests import exported
 from coursekit.readers.nccl_tests.exported import RcclCsvScanner
@@ -36,11 +39,6 @@ class UnrecognisedError(InputError):
 
 class AlarmingError(UnrecognisedError):
     """Nor is this, but it reports an error."""
-
-
-class JsonReader(NamedTuple):
-    recognises: Callable[[dict[str, Any]], bool]
-    read: Callable[[Sequence[Document], str], list[Record]]
 
 
 JSON_READERS = {
@@ -144,22 +142,11 @@ def _without_json(pieces: Iterator[str], source: str, records: list[Record]) -> 
     held, lines_before = "", 0
     for piece in pieces:
         if '"' in piece and any(all(word in piece or word in held for word in cue) for cue in _JSON_CUES):
-            found, held = _json_records("".join([held, piece, *pieces]), source, lines_before + 1)
+            text = "".join([held, piece, *pieces])
+            found, held = take_json(text, JSON_READERS.values(), source, lines_before + 1)
             records += found
         else:
             # A document may start in the piece before its cue.
             yield held
             held, lines_before = piece, lines_before + held.count("\n")
     yield held
-
-
-def _json_records(text: str, source: str, first_line: int) -> tuple[list[Record], str]:
-    claimed: dict[JsonReader, list[Document]] = {}
-    rest, position = [], 0
-    for document in documents(text, first_line):
-        if reader := next((reader for reader in JSON_READERS.values() if reader.recognises(document.fields)), None):
-            claimed.setdefault(reader, []).append(document)
-            rest += [text[position : document.start], "\n" * text.count("\n", document.start, document.end)]
-            position = document.end
-    records = [record for reader, found in claimed.items() for record in reader.read(found, source)]
-    return records, "".join([*rest, text[position:]])

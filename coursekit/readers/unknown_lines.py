@@ -63,6 +63,7 @@ class UnknownLineFinder:
         self.lines: defaultdict[_Tools, list[Cited]] = defaultdict(list)
         self.alarming: defaultdict[_Tools, list[Cited]] = defaultdict(list)
         self.headings: list[Cited] = []
+        self.usual: set[re.Pattern[bytes]] = set()  # of tools whose lines are past counting: a short cut
 
     def look(self, page: Page) -> None:
         text, first_line = page.text, page.first_line
@@ -76,11 +77,9 @@ class UnknownLineFinder:
             self.alarming[_NOBODY].append(silent)
         alarming = {each for each in page.sketches_with(_ALARM_CUES) if _ALARMING.search(each[:1000])}
         sought = alarming if len(self.lines[_NOBODY]) >= MOST_COUNTED else page.distinct
-        tools = {each: self._tools(each[:1000]) for each in sought if b"ccl info" not in each[:1000]}
-        harmless = {each for each in tools if _HARMLESS.match(each[:1000])}
-        counted = {each for each in tools.keys() - harmless if len(self.lines[tools[each]]) < MOST_COUNTED}
-        wanted = {each for each in counted | (alarming & tools.keys()) if not _PROMPT.match(each[:1000])}
-        for index in page.places_of(wanted):
+        tools = {each: self._tools(each[:1000]) for each in sought if self._may_count(each[:1000], each in alarming)}
+        harmless = {each for each in alarming if _HARMLESS.match(each[:1000])}
+        for index in page.places_of(set(tools)):
             line, sketch = Cited(first_line + index, page.lines[index][:1000]), page.sketches[index]
             is_alarming = sketch in alarming and not _ALL_WELL.search(line.text)
             if line.line in headings or (sketch in harmless and not is_alarming):
@@ -89,6 +88,13 @@ class UnknownLineFinder:
                 alike.append(line)
             if len(alike := self.lines[tools[sketch]]) < MOST_COUNTED:
                 alike.append(line)
+            elif tools[sketch]:
+                self.usual.update(pattern for kind, pattern in self.patterns if kind in tools[sketch])
+
+    def _may_count(self, sketch: bytes, is_alarming: bool) -> bool:
+        if b"ccl info" in sketch or (not is_alarming and any(each.search(sketch) for each in self.usual)):
+            return False
+        return not _PROMPT.match(sketch) and (is_alarming or not _HARMLESS.match(sketch))
 
     def _tools(self, sketch: bytes) -> _Tools:
         return frozenset(kind for kind, pattern in self.patterns if pattern.search(sketch))

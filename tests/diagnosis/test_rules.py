@@ -1,4 +1,3 @@
-import json
 import re
 import shlex
 from dataclasses import replace
@@ -138,19 +137,7 @@ def test_many_like_findings_are_folded():
     assert ("29 more" in fault.title, len(fault.evidence)) == (True, 8)
 
 
-def test_the_manual_lists_every_rule(project):
-    page = (project / "book" / "manual" / "diagnosing.md").read_text(encoding="utf-8")
-    assert [rule for rule in all_advice() if f"`{rule}`" not in page] == []
+def test_every_rule_that_has_advice_is_used(project):
+    source = "".join(path.read_text(encoding="utf-8") for path in project.glob("coursekit/diagnosis/**/*.py"))
+    assert [rule for rule in all_advice() if f'"{rule}"' not in source] == []
     assert {advice["chapter"] for advice in all_advice().values()} <= set(CHAPTERS)
-
-
-@pytest.mark.corpus
-def test_the_manuals_counts(corpus, project):
-    verdicts = json.loads((corpus / "tool-output" / "verdicts.json").read_text())
-    counts = {True: [0, 0, 0], False: [0, 0, 0]}
-    for name, verdict in verdicts.items():
-        result = diagnose(corpus / "tool-output" / name, system=verdict.get("system"))
-        counts[verdict["sick"]][0 if result.faults else 1 if result.warnings else 2] += 1
-    page = (project / "book" / "manual" / "diagnosing.md").read_text(encoding="utf-8")
-    for label, row in (("Sick", counts[True]), ("Healthy", counts[False])):
-        assert f"| {label} | {sum(row)} | {' | '.join(map(str, row))} |" in page

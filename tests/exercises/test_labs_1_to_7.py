@@ -1,13 +1,12 @@
 """What labs 1 to 7 tell a learner to expect, held against models of five machines that learners have."""
 
-import json
 from dataclasses import replace
 from functools import partial
 from itertools import permutations
 
 import numpy as np
 import pytest
-from lab_answers import LABS, solution
+from lab_answers import LABS, code_cells, solution
 
 from coursekit import collectives, fabric, published, runtime, specs
 from coursekit.provenance import Origin
@@ -58,13 +57,6 @@ def shifts(node, distances):
     ranks = node.endpoints
     pairs = [(rank, (rank + distance) % ranks) for rank in range(ranks) for distance in distances]
     return flow_time(node, pairs, 1 / len(distances))
-
-
-def code_cells(number):
-    cells = json.loads(next(LABS.glob(f"solutions/{number:02}-*.ipynb")).read_bytes())["cells"]
-    return [
-        ("".join(cell["source"]), cell["metadata"].get("tags", [])) for cell in cells if cell["cell_type"] == "code"
-    ]
 
 
 def test_lab_2_a_pair_on_pcie_trails_the_h100_far_more_in_bandwidth_than_in_latency():
@@ -194,9 +186,9 @@ def test_a_transport_that_the_machine_cannot_use_is_skipped(number, forced, monk
     for name, stand_in in {"run": run, "sweep": lambda *_, **__: sweep, "machine": lambda: machine}.items():
         monkeypatch.setattr(runtime, name, stand_in)
     names = {}
-    for source, tags in code_cells(number):
-        exec(source.replace("figures.use_style()", ""), names)
-        if "headline" in tags:
+    for cell in code_cells(next(LABS.glob(f"solutions/{number:02}-*.ipynb"))):
+        exec(cell["source"].replace("figures.use_style()", ""), names)
+        if "headline" in cell["metadata"].get("tags", []):
             break
     assert "/dev/shm is full" in " ".join(capsys.readouterr().out.split())
     assert forced.items() <= asked[-1].items()

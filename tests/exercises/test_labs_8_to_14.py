@@ -1,13 +1,12 @@
 """What labs 8 to 14 say of real GPUs agrees with the models, and their instruments hold on any machine."""
 
-import json
 from functools import partial
 from itertools import permutations
 from unittest.mock import Mock
 
 import pytest
 import torch
-from lab_answers import LABS, solution
+from lab_answers import LABS, code_cells, solution
 
 from coursekit import collectives, diagnosis, exercises, fabric, runtime, specs
 from coursekit.diagnosis.hardware import inferred_hardware
@@ -21,8 +20,7 @@ PCIE_NODES = [("l40s-pcie", 2), ("l40s-pcie", 4), ("l40s-pcie", 8)]
 
 
 def cell_with(words, lab):
-    cells = json.loads((LABS / f"{lab}.ipynb").read_bytes())["cells"]
-    (source,) = [text for cell in cells if words in (text := "".join(cell["source"]))]
+    (source,) = [cell["source"] for cell in code_cells(LABS / f"{lab}.ipynb") if words in cell["source"]]
     return source
 
 

@@ -6,17 +6,17 @@ still runs, but in one process, on ranks that stay warm, with small buffers and 
 
 import os
 import re
+from collections import Counter
 from dataclasses import replace
 from functools import partial
-from hashlib import sha256
+from pathlib import Path
 from unittest.mock import patch
 
-import cloudpickle
 import matplotlib.pyplot as plt
 import pytest
 from lab_answers import LABS, code_cells
 
-from coursekit import runtime
+from coursekit import exercises, runtime
 from coursekit.units import KiB
 
 COUNTS = os.environ.get("COURSEKIT_TEST_RANKS", "1 2 3 4 8").split()
@@ -35,60 +35,74 @@ def with_few_repeats(rank, function, *args):
         return function(rank, *args)
 
 
+class Shortcuts:
+    """Stands in for `runtime.run`, `runtime.sweep` and `Lab.judge`, so that no count repeats another's work."""
+
+    def __init__(self):
+        self.real_run, self.real_sweep, self.real_judge = runtime.run, runtime.sweep, exercises.Lab.judge
+        self.results, self.verdicts = {}, {}
+        self.enter(None)
+
+    def enter(self, cell):
+        self.cell, self.runs = cell, Counter()
+
+    def once(self, start, *args, ranks=None, emulate=None, env=None, **options):
+        """A cell's nth run on so many ranks. An `env` would start another group, for variables that gloo ignores."""
+        kind = (emulate.endpoints, ranks) if emulate else ranks or runtime.machine().ranks
+        self.runs[kind] += 1
+        if (key := (self.cell, kind, self.runs[kind])) not in self.results:
+            self.results[key] = start(*args, ranks=ranks, emulate=emulate, **options)
+        return self.results[key]
+
+    def run(self, function, *args, **options):
+        hurry = () if options.get("emulate") else (with_few_repeats,)
+        return self.once(self.real_run, *hurry, function, *args, **options)
+
+    def sweep(self, collective, sizes=None, **options):
+        sizes = runtime.machine().sizes() if sizes is None else sizes
+        return self.once(self.real_sweep, collective, sizes, **options | {"rounds": 1, "repeats": 1})
+
+    def judge(self, lab, exercise, answer):
+        verdict = self.verdicts.get(exercise) or self.real_judge(lab, exercise, answer)
+        if not self.runs:
+            self.verdicts[exercise] = verdict
+        return verdict
+
+
 @pytest.fixture(scope="module")
-def emulated_results():
-    """By all that was sent to the ranks, so a run is repeated only if the count has changed its code or arguments."""
-    yield {}
+def shortcuts(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as monkeypatch:
+        monkeypatch.chdir(tmp_path_factory.mktemp("labs"))  # one for all, since another folder needs new ranks
+        yield Shortcuts()
     runtime.shutdown()
 
 
 @pytest.fixture
-def quick_runtime(ranks, emulated_results, monkeypatch, tmp_path):
+def quick_runtime(ranks, shortcuts, monkeypatch):
     for name, value in {"BACKEND": "gloo", "RANKS": ranks, "STRICT_RULES": "1", "STRICT_CHECKS": "1"}.items():
         monkeypatch.setenv(f"COURSEKIT_{name}", value)
-    monkeypatch.chdir(tmp_path)
-    machine, run, sweep = replace(runtime.machine(), max_size=LARGEST_BUFFER), runtime.run, runtime.sweep
-
-    def emulated(start, *args, emulate, **_):
-        key = sha256(cloudpickle.dumps((start.__name__, args, emulate, _.get("ranks")))).digest()
-        if key not in emulated_results:
-            emulated_results[key] = start(*args, emulate=emulate, ranks=_.get("ranks"), timeout=300)
-        return emulated_results[key]
-
-    # Each `env` would start a group of its own, for variables that gloo ignores.
-    def quick_run(function, *args, env=None, **options):
-        if options.get("emulate"):
-            return emulated(run, function, *args, **options)
-        return run(with_few_repeats, function, *args, **options)
-
-    def quick_sweep(collective, sizes=None, *, env=None, **options):
-        if options.get("emulate"):
-            return emulated(sweep, collective, sizes, **options)
-        return sweep(collective, sizes or machine.sizes(), **options | {"rounds": 1, "repeats": 1})
-
-    monkeypatch.setattr(runtime, "run", quick_run)
-    monkeypatch.setattr(runtime, "sweep", quick_sweep)
-    monkeypatch.setattr(runtime, "shutdown", lambda: None)
+    machine = replace(runtime.machine(), max_size=LARGEST_BUFFER)
     monkeypatch.setattr(runtime, "machine", lambda: machine)
+    monkeypatch.setattr(runtime, "run", shortcuts.run)
+    monkeypatch.setattr(runtime, "sweep", shortcuts.sweep)
+    monkeypatch.setattr(runtime, "shutdown", lambda: None)
+    monkeypatch.setattr(exercises.Lab, "judge", lambda *args: shortcuts.judge(*args))
     with plt.rc_context():
         yield
     plt.close("all")
+    for saved in Path().glob("*.json"):
+        saved.unlink()
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:FigureCanvasAgg is non-interactive")
 @pytest.mark.parametrize("lab", SOLUTIONS, ids=lambda path: path.stem)
 @pytest.mark.parametrize("ranks", COUNTS)
-def test_the_solution_runs_under_nccls_rules_on_gloo(lab, ranks, quick_runtime, capsys):
+def test_the_solution_runs_under_nccls_rules_on_gloo(lab, ranks, shortcuts, quick_runtime, capsys):
     names = {"__name__": "__main__", "display": print}
-    import time
-
     for index, cell in enumerate(code_cells(lab)):
-        t = time.time()
-        exec(compile(cell["source"], f"{lab.name}, code cell {index}", "exec"), names)
-        open("/tmp/labs/cells.txt", "a").write(
-            f"{time.time() - t:.2f} {ranks} {lab.stem[:2]} {index} {cell['source'][:40]!r}\n"
-        )
+        shortcuts.enter(place := f"{lab.name}, code cell {index}")
+        exec(compile(cell["source"], place, "exec"), names)
     printed = capsys.readouterr().out
     assert re.match(f"gloo: {ranks} ranks?, buffers", repr(names["machine"]))
     assert ranks == "1" or "○" not in printed  # the mark of whatever was skipped or is unsolved

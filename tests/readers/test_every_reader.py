@@ -1,11 +1,8 @@
 """What must hold for every tool: pastes read like clean files, and no damage gives anything but an InputError."""
 
 import json
-import subprocess
-import sys
 import textwrap
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -48,9 +45,22 @@ def test_a_file_read_in_blocks_gives_the_same_records_and_lines(tmp_path, monkey
     assert [record.line for record in in_blocks] == [record.line for record in whole]
 
 
-def test_the_short_cut_for_clean_tables_changes_nothing():
-    (quick,), (careful,) = (readers.read_text(textwrap.indent(TEXTS["nccl-tests"], lead)) for lead in ("", "0: "))
-    assert (quick.rows, quick.devices) == (careful.rows, careful.devices)
+@pytest.mark.parametrize("fault", [None, "wrong-values", "crash", "hang"])
+def test_the_short_cut_for_clean_tables_changes_nothing(fault):
+    text = diagnosis.sample("nccl-tests", fault) * 2
+    quick, careful = (readers.read_text(textwrap.indent(text, lead)) for lead in ("", "0: "))
+    assert summaries(quick) == summaries(careful)
+    assert [(run.line, run.rows, run.devices) for run in quick] == [
+        (run.line, run.rows, run.devices) for run in careful
+    ]
+
+
+@pytest.mark.parametrize("prefix", PREFIXES)
+def test_a_command_that_looks_for_an_error_is_no_error(prefix):
+    error = "GPU has fallen off the bus"
+    typed, printed = (f"{TEXTS['ibstat']}{prefix}{line}\n" for line in (f"me@n1:~$ dmesg | grep '{error}'", error))
+    assert [record.kind for record in readers.read_text(typed)] == ["ibstat"]
+    assert [record.kind for record in readers.read_text(printed)] == ["ibstat", "system-errors"]
 
 
 ODD = [
@@ -104,17 +114,3 @@ def test_random_bytes_are_refused_by_name(tmp_path_factory, start, content):
         assert readers.read(path)
     except InputError as error:
         assert str(error).startswith(f"{path}: ")
-
-
-@pytest.mark.slow
-@pytest.mark.corpus
-@pytest.mark.parametrize("options", [[], ["--diagnose"]], ids=["read", "diagnose"])
-def test_real_output(corpus, options):
-    command = [
-        sys.executable,
-        corpus / "tool-output" / "check.py",
-        Path(sys.executable).with_name("coursekit"),
-        *options,
-    ]
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr

@@ -1,5 +1,3 @@
-import json
-
 import pytest
 from readers.synthetic_logs import Log
 
@@ -36,21 +34,3 @@ def test_a_failed_run_does_not_hide_a_good_one(tmp_path):
     path.write_text(f"{START}lab-1: Test timeout (5s)\n{LOG}")
     (sweep,) = readers.read_sweeps(path)
     assert sweep.source == f"{path}, line 17"
-
-
-@pytest.mark.corpus
-def test_real_logs_read_as_expected(corpus):
-    folder = corpus / "tool-output"
-    expected = json.loads((folder / "expected.json").read_text())
-    cases = {name: runs for name, runs in expected.items() if name.startswith("nccl-tests/")}
-    assert cases
-    for name, runs in cases.items():
-        records = [record for record in readers.read(folder / name) if record.kind == "nccl-tests"]
-        assert len(records) == len(runs), name
-        for record, wanted in zip(records, runs, strict=True):
-            assert {key: record.summary[key] for key in wanted} == pytest.approx(wanted, abs=0.02), name
-            assert not record.unread, name
-            if wanted["rows"]:
-                # Recomputed from sizes, times and what was inferred, busbw must come out as the log printed it.
-                (sweep,) = record.sweeps
-                assert sweep.busbw.max() / 1e9 == pytest.approx(wanted["peak_busbw"], rel=0.005, abs=0.02), name

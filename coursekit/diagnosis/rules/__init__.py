@@ -1,4 +1,7 @@
-"""The rules. Each takes the whole case and yields findings. A new one is a function here and a table in advice.toml."""
+"""The rules. Each takes the whole case and yields findings.
+
+A new one is a function listed here, a table in advice.toml, and a sample that shows its fault.
+"""
 
 from collections.abc import Callable, Iterator
 

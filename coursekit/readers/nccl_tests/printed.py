@@ -25,6 +25,8 @@ from coursekit.readers.nccl_tests.run import Device, NcclTestsRun, RunFacts, sep
 from coursekit.readers.record import Cited, Record
 from coursekit.readers.scanner import NEARBY, Scanner
 
+_MAX_FAILURES = 5  # every rank reports the same one
+_ROW_REACH = 20_000  # lines of debug output that may stand between the pieces of a row
 _COLUMN = r"(?:type|redop|op|root|(?:cpu)?time|algbw|busbw|#?wrong|error|res|i_\w{1,9}%?)\b%?"
 
 # For each kind of line: words, one of which it must hold (a quick test), and its pattern. A space stands for any gap.
@@ -151,10 +153,6 @@ def _looks_like_data(line: str) -> bool:
     return len(list(filter(_MEASUREMENT.fullmatch, line.split()[:60]))) >= 3
 
 
-_MAX_FAILURES = 5  # every rank reports the same one
-_ROW_REACH = 20_000  # lines of debug output that may stand between the pieces of a row
-
-
 class PrintedScanner(Scanner):
     """Gathers lines into runs. Any part of a run may be missing, so a run ends when the next one shows itself."""
 
@@ -184,7 +182,7 @@ class PrintedScanner(Scanner):
         return 0 if self.first_line is None else NEARBY
 
     def finish(self) -> list[Record]:
-        self.close_run()
+        self._close_run()
         return list(separate_runs(self.parts))
 
     def feed(self, number: int, line: str) -> None:
@@ -241,7 +239,7 @@ class PrintedScanner(Scanner):
             self._pass_over(line)
         return True
 
-    def close_run(self) -> None:
+    def _close_run(self) -> None:
         self._finish_row()
         if self.first_line is not None:
             unread = tuple(sorted(self.unread))
@@ -250,7 +248,7 @@ class PrintedScanner(Scanner):
 
     def _open_run(self, *, afresh: bool = False, line: int | None = None) -> None:
         if afresh:
-            self.close_run()
+            self._close_run()
         if self.first_line is None:
             self.first_line = line or self.number
             if len(self.command_line_programs) == 1:
@@ -294,7 +292,7 @@ class PrintedScanner(Scanner):
             self._finish_row()
             self.interrupted = self.fenced_off = bool(self.run.rows)
             if self.run.failures:
-                self.close_run()
+                self._close_run()
         elif self.run.finished or not (self.has_header or self.run.rows) or _LIBRARY_MESSAGE.search(line):
             return
         elif _looks_like_data(line) and not self.fenced_off:
@@ -328,7 +326,7 @@ class PrintedScanner(Scanner):
 
     def _on_label(self, found: re.Match[str]) -> None:
         if self._table_begun or self.has_header:
-            self.close_run()
+            self._close_run()
         setattr(self.run, found["key"].lower(), quoted(found["value"]))
 
     def _on_library(self, found: re.Match[str]) -> None:

@@ -240,7 +240,12 @@ def _rounding(cell: str) -> float:
     return 0.5 * 10.0 ** (int(exponent or 0) - len(digits.partition(".")[2]))
 
 
-# Which collective a table timed, and on how many ranks, from its own columns.
+# Which collective a table timed, and on how many ranks, from its own columns:
+#   busbw above algbw                 all-reduce; the ratio 2(n-1)/n gives n, until neighbouring counts round alike
+#   size = n x count x element size   all-gather, reduce-scatter, all-to-all, gather or scatter, on n ranks
+#   redop and root                    whether it reduces, and whether it has a root
+#   N/A in place only                 all-to-all or send/receive
+# What these and the command line leave open stays None, and the sweep keeps the log's own ratio of busbw to algbw.
 
 
 _SHARED_OUT = {"all_gather", "reduce_scatter", "alltoall", "gather", "scatter"}
