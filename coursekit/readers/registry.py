@@ -122,8 +122,8 @@ def _records(pieces: Iterator[str], source: str) -> list[Record]:
     records: list[Record] = []
     scanners = {kind: EachHost(source, kind) if kind.opening else kind(source) for kind in SCANNERS.values()}
     finder = UnknownLineFinder(scanners)
-    for page in scan(_without_json(pieces, source, records), list(scanners.values())):
-        finder.look(page)
+    for chunk in scan(_without_json(pieces, source, records), list(scanners.values())):
+        finder.look(chunk)
     scanned = {kind: found for kind, scanner in scanners.items() if (found := scanner.finish())}
     records = sorted(map(finder.with_host, chain(records, *scanned.values())), key=lambda record: record.line)
     unknown = finder.unknown(scanned)

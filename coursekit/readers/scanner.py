@@ -113,7 +113,7 @@ class EachHost(Scanner):
         return [replace(record, host=label) for label, each in self.scanners.items() for record in each.finish()]
 
 
-class Page:
+class LogChunk:
     """Some whole lines of a log. However many they are, they have few sketches, and each of those is searched once."""
 
     def __init__(self, text: str, first_line: int) -> None:
@@ -133,20 +133,20 @@ class Page:
         return list(compress(count(), map(sketches.__contains__, self.sketches))) if sketches else []
 
 
-def scan(pieces: Iterable[str], scanners: Sequence[Scanner]) -> Iterator[Page]:
+def scan(pieces: Iterable[str], scanners: Sequence[Scanner]) -> Iterator[LogChunk]:
     """Feed the scanners, and yield each piece as they saw it. A piece ends where a line does."""
     first_line, last_cues = 1, [0] * len(scanners)
     for piece in pieces:
-        page = Page(piece, first_line)
-        last_cues = [_feed(scanner, page, last_cue) for scanner, last_cue in zip(scanners, last_cues, strict=True)]
-        yield page
-        first_line += len(page.lines)
+        chunk = LogChunk(piece, first_line)
+        last_cues = [_feed(scanner, chunk, last_cue) for scanner, last_cue in zip(scanners, last_cues, strict=True)]
+        yield chunk
+        first_line += len(chunk.lines)
 
 
-def _feed(scanner: Scanner, page: Page, last_cue: int) -> int:
+def _feed(scanner: Scanner, chunk: LogChunk, last_cue: int) -> int:
     """Returns the number of the last line with a cue."""
-    lines, first_line, position = page.lines, page.first_line, 0
-    for cue in [*page.places_of(page.sketches_with(scanner.cues)), len(lines)]:
+    lines, first_line, position = chunk.lines, chunk.first_line, 0
+    for cue in [*chunk.places_of(chunk.sketches_with(scanner.cues)), len(lines)]:
         while position < cue and first_line + position - last_cue <= scanner.reach:
             scanner.feed(first_line + position, lines[position])
             position += 1

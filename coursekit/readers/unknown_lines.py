@@ -9,7 +9,7 @@ from itertools import islice
 
 from coursekit.readers.lines import quoted, sketch_of
 from coursekit.readers.record import Cited, Record, UnknownLines
-from coursekit.readers.scanner import Page, Scanner
+from coursekit.readers.scanner import LogChunk, Scanner
 
 MOST_COUNTED = 1000  # past these, only lines that are worded like errors are sought
 _MOST_KEPT = 20
@@ -65,8 +65,8 @@ class UnknownLineFinder:
         self.headings: list[Cited] = []
         self.usual: set[re.Pattern[bytes]] = set()  # of tools whose lines are past counting: a short cut
 
-    def look(self, page: Page) -> None:
-        text, first_line = page.text, page.first_line
+    def look(self, chunk: LogChunk) -> None:
+        text, first_line = chunk.text, chunk.first_line
         number, position, headings = first_line + 1, 0, set()
         for found in _HEADING.finditer(text) if "-----\n" in text else ():
             number, position = number + text.count("\n", position, found.start()), found.start()
@@ -75,12 +75,12 @@ class UnknownLineFinder:
         for found in islice(_SILENT.finditer(text), _MOST_KEPT) if "-----\n" in text or "==" in text else ():
             silent = Cited(first_line + text.count("\n", 0, found.start(1)), f"{found[1]} printed nothing")
             self.alarming[_NOBODY].append(silent)
-        alarming = {each for each in page.sketches_with(_ALARM_CUES) if _ALARMING.search(each[:1000])}
-        sought = alarming if len(self.lines[_NOBODY]) >= MOST_COUNTED else page.distinct
+        alarming = {each for each in chunk.sketches_with(_ALARM_CUES) if _ALARMING.search(each[:1000])}
+        sought = alarming if len(self.lines[_NOBODY]) >= MOST_COUNTED else chunk.distinct
         tools = {each: self._tools(each[:1000]) for each in sought if self._may_count(each[:1000], each in alarming)}
         harmless = {each for each in alarming if _HARMLESS.match(each[:1000])}
-        for index in page.places_of(set(tools)):
-            line, sketch = Cited(first_line + index, page.lines[index][:1000]), page.sketches[index]
+        for index in chunk.places_of(set(tools)):
+            line, sketch = Cited(first_line + index, chunk.lines[index][:1000]), chunk.sketches[index]
             is_alarming = sketch in alarming and not _ALL_WELL.search(line.text)
             if line.line in headings or (sketch in harmless and not is_alarming):
                 continue

@@ -1,7 +1,9 @@
 """Every check accepts its solution, and tells the stub and typical wrong answers apart."""
 
 from pathlib import Path
+from random import Random
 from runpy import run_path
+from unittest.mock import Mock
 
 import pytest
 from lab_answers import LABS, cells, lab_number, solution, stub
@@ -16,8 +18,8 @@ WRONG = [case for lab in ANSWERS for case in lab["WRONG"]]
 ALSO_RIGHT = [case for lab in ANSWERS for case in lab["ALSO_RIGHT"]]
 
 
-def judge(exercise, answer, seed=0):
-    return exercises.lab(lab_number(exercise), seed=seed).judge(exercise, answer)
+def judge(exercise, answer):
+    return exercises.lab(lab_number(exercise)).judge(exercise, answer)
 
 
 def test_the_notebooks_and_the_checks_have_the_same_ids():
@@ -28,11 +30,18 @@ def test_the_notebooks_and_the_checks_have_the_same_ids():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("exercise", IDS)
-def test_the_solution_passes_under_many_seeds(exercise):
+def test_the_solution_passes_under_many_seeds(exercise, monkeypatch):
+    """On emulated ranks alone, which have the same inputs. test_solutions.py adds the machine's own."""
+    monkeypatch.setenv("COURSEKIT_RANKS", "1")
     answer = solution(exercise)
-    for seed in [*range(8), "a name"]:
-        verdict = judge(exercise, answer, seed)
+    for seed in ["a name", *range(1, 8)]:
+        generator = Random(f"{seed}/{exercise}/check")
+        untouched = generator.getstate()
+        monkeypatch.setattr(exercises.Lab, "_generator", Mock(return_value=generator))
+        verdict = judge(exercise, answer)
         assert verdict.status == "passed", f"seed {seed}: {verdict}"
+        if generator.getstate() == untouched:  # every seed gives this check the same cases
+            break
 
 
 @pytest.mark.parametrize("exercise", IDS)

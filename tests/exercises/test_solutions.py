@@ -8,9 +8,7 @@ import os
 import re
 from collections import Counter
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from unittest.mock import patch
 
 import matplotlib.pyplot as plt
 import pytest
@@ -24,15 +22,22 @@ SOLUTIONS = sorted(LABS.glob("solutions/*.ipynb"))
 LARGEST_BUFFER = 256 * KiB
 
 
-def calling_twice_at_most(time_op, op, *, warmup=3, repeats=10):
+def with_few_repeats(function):
     """A second call shows whatever the first left unfinished. Further ones only steady the time."""
-    warmup = min(warmup, 1)
-    return time_op(op, warmup=warmup, repeats=min(repeats, 2 - warmup))
 
+    def on_rank(rank, *args):  # a closure travels whole, so no rank has to import this file
+        time_op = runtime.time_op
 
-def with_few_repeats(rank, function, *args):
-    with patch.object(runtime, "time_op", partial(calling_twice_at_most, runtime.time_op)):
-        return function(rank, *args)
+        def twice_at_most(op, *, warmup=3, repeats=10):
+            return time_op(op, warmup=min(warmup, 1), repeats=min(repeats, 1 if warmup else 2))
+
+        runtime.time_op = twice_at_most
+        try:
+            return function(rank, *args)
+        finally:
+            runtime.time_op = time_op
+
+    return on_rank
 
 
 class Shortcuts:
@@ -55,8 +60,9 @@ class Shortcuts:
         return self.results[key]
 
     def run(self, function, *args, **options):
-        hurry = () if options.get("emulate") else (with_few_repeats,)
-        return self.once(self.real_run, *hurry, function, *args, **options)
+        return self.once(
+            self.real_run, function if options.get("emulate") else with_few_repeats(function), *args, **options
+        )
 
     def sweep(self, collective, sizes=None, **options):
         sizes = runtime.machine().sizes() if sizes is None else sizes

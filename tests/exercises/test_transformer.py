@@ -1,3 +1,4 @@
+import pytest
 import torch
 
 from coursekit.exercises.transformer import Shape, Transformer, next_token_loss, tokens
@@ -22,7 +23,16 @@ def test_it_cannot_see_ahead():
     torch.testing.assert_close(model(batch[:, :8])[:, :4], model(batch[:, :4]))
 
 
-def test_it_learns():
+@pytest.fixture
+def one_thread():
+    """On a busy machine, torch's threads spend their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+def test_it_learns(one_thread):
     model = Transformer(SHAPE)
     optimiser, unseen = torch.optim.Adam(model.parameters(), 1e-2), tokens(SHAPE, 64, seed=99)
     before = next_token_loss(model, unseen)
