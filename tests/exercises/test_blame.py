@@ -97,4 +97,5 @@ def test_a_module_that_is_slow_to_load_is_no_endless_loop(capsys, monkeypatch, t
     (tmp_path / "on_a_cold_disk.py").write_text("import time; time.sleep(600)")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(harness, "DEADLINE", 3)
-    assert "could not be checked" in checked(capsys, "3.2", lambda tensor: __import__("on_a_cold_disk"))
+    said = checked(capsys, "3.2", lambda tensor: __import__("on_a_cold_disk"))
+    assert "could not be checked" in said and "still loading" in said

@@ -174,7 +174,7 @@ _POINT_TO_POINT = ("MPI Latency Test", "MPI-CUDA Latency Test", "MPI-ROCM Latenc
 
 
 def check_link_tests(case: CaseFile) -> Iterator[Finding]:
-    tests = case.of(LinkTest)
+    tests = [record for record in case.records if isinstance(record, LinkTest)]
     # Where sizes come twice, runs printed at once, and the rest of a short one may stand among another's rows.
     mixed = {test.source for test in tests if 1 < len({row.size for row in test.rows}) < len(test.rows)}
     peers: dict[object, float] = {}  # the best that each test reached on any host
@@ -206,7 +206,7 @@ def _stopped(test: LinkTest, name: str, *, is_alone: bool) -> Finding | None:
     """Neither tool prints a footer, so the sizes must tell. By default OSU goes to 4 MiB, and `-a` to 8 MiB."""
     if not test.rows:
         # A perftest server may leave the rows to its client.
-        is_sure = isinstance(test, Osu) or (is_alone and test.has_header)
+        is_sure = not isinstance(test, Perftest) or (is_alone and test.has_header)
         start = cite(test, (test.line, "the test starts here"))
         return finding("fault" if is_sure else "warning", "link-test-failed", f"{name} printed no rows", start)
     sizes = {row.size or 0 for row in test.rows}

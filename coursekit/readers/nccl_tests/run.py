@@ -59,7 +59,7 @@ class RunFacts:
 
     def add_rows(self, rows: Iterable[NcclRow]) -> None:
         self.rows = self.rows if isinstance(self.rows, list) else list(self.rows)
-        self.rows += rows
+        self.rows.extend(rows)
 
 
 def version_from_code(code: int) -> str:
@@ -211,7 +211,7 @@ class NcclTestsRun(Record):
     def _groups(self) -> dict[str, list[NcclRow]]:
         groups: dict[str, list[NcclRow]] = {}
         for (dtype, op, root), rows in groupby(self._facts.rows, attrgetter("dtype", "op", "root")):
-            words = [dtype, op != "none" and op, root is not None and root >= 0 and f"root {root}"]
+            words = [dtype, None if op == "none" else op, None if root is None or root < 0 else f"root {root}"]
             groups.setdefault(" ".join(filter(None, words)), []).extend(rows)
         return groups
 
