@@ -95,7 +95,7 @@ class Lab:
 
 def lab(number: int, *, seed: int | str = 0) -> Lab:
     """The exercises of lab `number`. Another `seed`, such as your name, gives other numbers."""
-    modules = {int(module.name[3:5]): module.name for module in iter_modules(labs.__path__)}
+    modules = {int(module.name[3:5]): module.name for module in iter_modules(labs.__path__) if module.name[:3] == "lab"}
     if number not in modules:
         raise InputError(f"there is no lab {number!r}. The labs are {', '.join(map(str, sorted(modules)))}.")
     return Lab(import_module(f"{labs.__name__}.{modules[number]}").EXERCISES, seed)

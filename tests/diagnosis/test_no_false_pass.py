@@ -195,7 +195,7 @@ def test_clush_names_hosts_in_headings():
     rule = "-" * 15
     text = f"{rule}\nn[1-3] (3)\n{rule}\n{sample('ibstat')}{rule}\nn4\n{rule}\n{sample('ibstat', 'port-down')}"
     result = diagnose(text)
-    assert (result.faults[0].title, result.records[0].strays.number) == ("mlx5_5 port 1 is not active (n4)", 0)
+    assert (result.faults[0].title, result.records[0].unknown.number) == ("mlx5_5 port 1 is not active (n4)", 0)
 
 
 def test_unread_lines_are_told_of_without_their_secrets():

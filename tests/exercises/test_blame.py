@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from functools import partial
 
 import pytest
 import torch.distributed as dist
@@ -24,31 +25,31 @@ def checked(capsys, exercise, answer):
     return " ".join(capsys.readouterr().out.split())
 
 
-@pytest.mark.parametrize(
-    ("fault", "why", "what_to_try"),
-    [
+@pytest.mark.slow
+def test_a_failure_in_the_middle_of_a_right_answer_is_the_machines(capsys, monkeypatch):
+    """One stand-in meets every fault, since each new one needs a new fork server."""
+    faults = [
         (lambda: nccl_fails(FULL_SHM), "/dev/shm is too small", "--shm-size=1g"),
         (lambda: nccl_fails("Call to connect failed"), "NCCL itself failed", "coursekit doctor"),
         (out_of_memory, "a GPU is full", "nvidia-smi"),
         (lambda: os.kill(os.getpid(), signal.SIGKILL), "killed by SIGKILL", "fewer ranks"),
         (os.abort, "finishes on 2 emulated ranks", "coursekit doctor"),
-        pytest.param(lambda: time.sleep(600), "finishes on 2 emulated ranks", "doctor", marks=pytest.mark.slow),
-    ],
-)
-def test_a_failure_in_the_middle_of_a_right_answer_is_the_machines(fault, why, what_to_try, capsys, monkeypatch):
+        (lambda: time.sleep(600), "finishes on 2 emulated ranks", "doctor"),
+    ]
     right = solution("3.2")
 
-    def answer(tensor):
+    def answer(fault, tensor):
         if is_nccl_rank() and dist.get_rank() == 1:
             fault()
         return right(tensor)
 
     monkeypatch.setattr(harness, "DEADLINE", 8)
     with standing_in("2 x T4"):
-        said = checked(capsys, "3.2", answer)
-        assert said.startswith("! Exercise 3.2 could not be checked. The machine failed")
-        assert why in said and what_to_try in said
-        assert "passed" in checked(capsys, "3.2", right)
+        for fault, why, what_to_try in faults:
+            said = checked(capsys, "3.2", partial(answer, fault))
+            assert said.startswith("! Exercise 3.2 could not be checked. The machine failed"), why
+            assert why in said and what_to_try in said
+            assert "passed" in checked(capsys, "3.2", right), why
 
 
 def test_ranks_that_cannot_start_give_no_verdict(capsys, monkeypatch):
