@@ -46,7 +46,7 @@ def cleaned(text: str, first_line: int = 1) -> str:
             raise InputError(f"line {number}: longer than the limit of {MAX_LINE_LENGTH:,} characters.")
         position = end + 1
     for start, codes in _TERMINAL_CODES.items():
-        text = codes.sub("", text) if start in text else text
+        text = codes.sub("", text) if start[0] in text and start in text else text
     if not text.isascii():
         for odd, plain in _LOOKALIKES.items():
             text = text.replace(odd, plain)

@@ -6,7 +6,7 @@ Lines are known by what they hold, so any prefix may stand before them. Repeats 
 import math
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from itertools import takewhile
@@ -149,6 +149,7 @@ def _columns_from(header: str, *, in_place_only: bool) -> Columns:
     )
 
 
+@lru_cache(maxsize=64)
 def _looks_like_data(line: str) -> bool:
     return len(list(filter(_MEASUREMENT.fullmatch, line.split()[:60]))) >= 3
 
@@ -222,7 +223,7 @@ class PrintedScanner(Scanner):
         if self.first_line is None or run.finished or self.interrupted:
             return 0
         if not (self.has_header or run.rows):
-            if devices := list(filter(None, takewhile(bool, map(_clean_device, lines)))):
+            if devices := _clean_devices(lines):
                 self._add_devices(devices)
             return len(devices)
         rows = list(takewhile(CLEAN_ROW.fullmatch, lines)) if self.has_clean_columns else []
@@ -388,11 +389,16 @@ class PrintedScanner(Scanner):
             self.run.failures += (Cited(self.number, quoted(reason)),)
 
 
-def _clean_device(line: str) -> Device | None:
-    rank, _, rest = line.partition(" Pid ")
-    process, _, place = rest.lstrip().partition(" on ")
-    device = _device_at(rank, place) if process.isdecimal() else None
-    return device._replace(process=process) if device and not device.rank else device
+def _clean_devices(lines: Iterable[str]) -> list[Device]:
+    """Those with which the lines start."""
+    devices = []
+    for line in lines:
+        rank, _, rest = line.partition(" Pid ")
+        process, _, place = rest.lstrip().partition(" on ")
+        if not (process.isdecimal() and (device := _device_at(rank, place))):
+            break
+        devices.append(device if device.rank else device._replace(process=process))
+    return devices
 
 
 @lru_cache(maxsize=16384)  # a log's runs use the same few hosts, and can share one copy of each rank

@@ -230,10 +230,10 @@ class NcclTestsRun(Record):
         return max([self._facts.ranks or 0, max(self.devices).rank + 1 if self.devices else 0]) or None
 
     @cached_property
-    def _split(self) -> list[int]:
+    def _split(self) -> tuple[int, ...]:
         """Ranks in each of the groups that NCCL_TESTS_SPLIT makes, rank 0's first. Empty if there is one group."""
         groups = [device.group for device in self.devices]
-        return list(Counter(groups).values()) if len(set(groups)) > 1 else []
+        return tuple(Counter(groups).values()) if len(set(groups)) > 1 else ()
 
     @property
     def _origin(self) -> Origin | None:
@@ -305,7 +305,7 @@ def separate_runs(parts: Sequence[NcclTestsRun]) -> Iterator[NcclTestsRun]:
     """A run that starts while another goes on was taken for the next one. The footers show whether it was."""
     start = 0
     while start < len(parts):
-        end = start + _until_all_end(parts[start : start + _MOST_PARTS])
+        end = start + _until_all_end(map(parts.__getitem__, range(start, min(start + _MOST_PARTS, len(parts)))))
         yield from _dealt_out(reduce(_joined, parts[start:end]))
         start = end
 
