@@ -17,6 +17,7 @@ from coursekit.diagnosis.hardware import GBPS
 from coursekit.specs.names import choose
 from coursekit.units import GB, MB
 
+LABEL = "Synthetic sample, written by coursekit. Nothing here was measured."
 SYSTEM, GPU = "h100-sxm", "NVIDIA H100 80GB HBM3"
 _SIZES = 8.0 * 8 ** np.arange(11)
 # The bus bandwidth to which each fault holds a run: invented, but of the usual order.
@@ -297,8 +298,6 @@ def _trace(fault: str | None) -> str:
     facts = {"distributedInfo": {"backend": "nccl", "rank": 0, "world_size": 16}, "deviceProperties": [{"name": GPU}]}
     return json.dumps(facts)[:-1] + ',\n"traceEvents": [\n' + ",\n".join(map(json.dumps, events)) + "\n]}"
 
-
-LABEL = "Synthetic sample, written by coursekit. Nothing here was measured."
 
 _WRITERS: dict[str, tuple[Callable[[str | None], str], tuple[str, ...]]] = {
     "nccl-tests": (

@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from coursekit import fabric, runtime
 from coursekit.exercises.exercise import Answer
 from coursekit.exercises.harness import quick_node, rank_runs
-from coursekit.fabric.checks import Ints
 
 ELEMENT_BYTES = 4
 
@@ -40,10 +39,7 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-# Ranks laid out as nodes and rails, or as rows and columns.
-
-
-# Unequal, so that rows and columns cannot be confused.
+# Ranks laid out as nodes and rails, or as rows and columns. Those are unequal, so that they cannot be confused.
 ROWS, COLUMNS = 2, 3
 
 
@@ -57,7 +53,7 @@ def changes_both_axes(source: int, destination: int, columns: int = COLUMNS) -> 
     return source // columns != destination // columns and source % columns != destination % columns
 
 
-def grid_of(ranks: int) -> Ints:
+def grid_of(ranks: int) -> NDArray[np.int_]:
     """Two rows of ranks, or one column if their number is odd."""
     return np.arange(ranks).reshape(2 if ranks % 2 == 0 else ranks, -1)
 
@@ -68,12 +64,12 @@ def own_groups() -> tuple[Any, Any]:
     return dist.new_subgroups_by_enumeration(grid.tolist())[0], dist.new_subgroups_by_enumeration(grid.T.tolist())[0]
 
 
-def grid_with(nodes: int, ranks: int) -> Ints:
+def grid_with(nodes: int, ranks: int) -> NDArray[np.int_]:
     """The ranks in that many rows if they divide, and otherwise as `grid_of` has them."""
     return grid_of(ranks) if ranks % nodes else np.arange(ranks).reshape(nodes, -1)
 
 
-def grid_runs(harness: Answer, *args: Any) -> Iterator[tuple[Ints, runtime.Results[Any]]]:
+def grid_runs(harness: Answer, *args: Any) -> Iterator[tuple[NDArray[np.int_], runtime.Results[Any]]]:
     """Each grid, with the results of `harness(rank, *args, nodes)` on it. This machine's own ranks come last.
 
     With two nodes the next is also the one before, so only a grid both ways up shows every wrong turn.

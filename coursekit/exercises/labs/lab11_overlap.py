@@ -129,6 +129,8 @@ BUCKETS = Exercise(
     check=_check_buckets,
 )
 
+# A small network, and the verdict on its gradients, for exercises 11.3 and 11.6.
+
 _WIDTHS = (3, 5, 7, 9, 11)  # so that no two layers are the same size
 _TOLERANCE = 1e-2  # loose enough for TF32; every mistake is far larger
 
