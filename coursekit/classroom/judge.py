@@ -20,7 +20,7 @@ from coursekit.classroom.lab_notes import lab_notes
 from coursekit.classroom.remote_calls import DISTURBED, Channel, ChannelBroken, Remote
 from coursekit.classroom.sandbox import MACHINE_FAILED, MOST_FEEDBACK, Attempt, Outcome, first_hidden_line
 from coursekit.classroom.worker import NO_DEADLINE, confine, report_ready, run_each
-from coursekit.exercises import calling
+from coursekit.exercises import harness
 from coursekit.exercises.exercise import Answer
 from coursekit.runtime import running
 
@@ -50,7 +50,7 @@ class _GradingLab:
     def check(self, exercise: str, answer: Answer) -> None:
         verdict = self._hidden.judge(exercise, answer)
         # The course's near misses are all found here, from the values. A rank that names one has been tampered with.
-        if calling.is_from_a_rank(verdict) and verdict.mistake in self._near_misses.get(exercise, ()):
+        if harness.is_from_a_rank(verdict) and verdict.mistake in self._near_misses.get(exercise, ()):
             raise _NotPassed(_TAMPERED)
         if verdict.status != "passed":
             feedback = verdict.feedback or "It raises NotImplementedError, or calls something that does."
@@ -58,7 +58,7 @@ class _GradingLab:
 
 
 def judge(attempt: Attempt, channel: Channel) -> Outcome:
-    calling.fix_random_numbers()
+    harness.fix_random_numbers()
     answers, errors = channel.ask("define", attempt.lab, attempt.answer, attempt.names, attempt.seed)
     if answers.keys() != set(attempt.names):
         return Outcome(mistake="error", feedback="\n".join(["Your function could not be defined.", *errors]))
@@ -143,7 +143,7 @@ def _run_beside_the_answer(channel: Channel, function: Callable[..., Any], *args
 def main(labs: list[int], memory: int) -> None:
     """Each request is an attempt, followed by the connection to its student's process."""
     supervisor = confine(memory)
-    calling.DEADLINE = NO_DEADLINE
+    harness.DEADLINE = NO_DEADLINE
     for lab in labs:
         exercises.lab(lab)
     report_ready(supervisor)

@@ -12,7 +12,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from coursekit.classroom.serialisation import Packer, contents, fingerprint, known_class, refill
-from coursekit.exercises.calling import where_raised
+from coursekit.exercises.harness import where_raised
 from coursekit.runtime import RunError
 from coursekit.units import MiB, format_size
 

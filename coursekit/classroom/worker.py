@@ -17,7 +17,7 @@ from typing import Any
 
 from coursekit import exercises, runtime
 from coursekit.classroom.remote_calls import Channel
-from coursekit.exercises import calling
+from coursekit.exercises import harness
 
 NO_DEADLINE = 86_400  # The supervisor keeps the time, and does not count what a busy machine adds.
 _CHECKING_LAYERS = ("coursekit.exercises", "coursekit.runtime", "coursekit.classroom")
@@ -37,7 +37,7 @@ class _Kernel:
     ) -> tuple[dict[str, Any], list[str]]:
         """Run the statements afresh. Returns those of the wanted names that they made, and their errors."""
         self.channel.forget()
-        calling.fix_random_numbers()
+        harness.fix_random_numbers()
         lab = exercises.lab(number, seed=seed)
         vars(lab)["check"] = lambda *_, **__: None  # a copied check would only use up the student's time
         names = self.channel.names = _namespace(answer)
@@ -118,7 +118,7 @@ def main(labs: list[int], memory: int) -> None:
     for lab in labs:
         exercises.lab(lab)
     # If ranks cannot start here, that must stop the grading and not pass for a student's mistake.
-    runtime.run(_idle, emulate=calling.quick_node(3))
+    runtime.run(_idle, emulate=harness.quick_node(3))
     runtime.run(_idle)
     kernel = _Kernel(connection)
     report_ready(connection)

@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 
 from coursekit import __version__, textfiles
 from coursekit.diagnosis import Diagnosis
-from coursekit.diagnosis.gathering import REPORT_MARK, begins_with
+from coursekit.diagnosis.inputs import REPORT_MARK, begins_with
 from coursekit.errors import InputError
 from coursekit.figures.report_plots import plots
 from coursekit.figures.style import as_png, styled

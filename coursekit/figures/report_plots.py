@@ -10,13 +10,13 @@ from matplotlib.figure import Figure
 
 from coursekit.diagnosis import Diagnosis
 from coursekit.diagnosis.baseline import sweep_name
-from coursekit.diagnosis.comparison import Comparison
+from coursekit.diagnosis.case import Comparison
 from coursekit.figures.axes import size_axis
 from coursekit.figures.style import COLOURS, GREY, new_figure, styled
 from coursekit.readers import Trace
 from coursekit.readers.osu import Osu
 from coursekit.readers.perftest import Perftest
-from coursekit.readers.traces.intervals import merged
+from coursekit.timeline import merged
 from coursekit.units import GB
 
 MOST_OF_A_KIND = 6

@@ -16,7 +16,7 @@ from coursekit.figures.lanes import PALETTE, Bar, stage_lanes, stream_lanes, tra
 from coursekit.figures.style import figure_of, new_figure, styled
 from coursekit.quantities import Floats
 from coursekit.readers import Trace
-from coursekit.readers.traces.intervals import duration, merged, without
+from coursekit.timeline import duration, merged, without
 from coursekit.training import StepTimeline
 from coursekit.units import format_time
 

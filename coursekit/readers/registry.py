@@ -1,34 +1,33 @@
-"""The readers, and how a file is offered to them. A new tool is one module and one entry here."""
+"""The readers, and how a file is offered to them.
 
-from collections.abc import Callable, Iterator, Sequence
+To add a tool, subclass `Record` and `Scanner` in a module of its own, and list the scanner here. Give it a sample in
+`diagnosis/samples.py`, and the tests of pastes and of damage will cover it.
+"""
+
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
-from typing import Any, NamedTuple
 
 from coursekit import textfiles
 from coursekit.collectives import Sweep
 from coursekit.errors import InputError
 from coursekit.readers import saved_sweeps
-from coursekit.readers.embedded_json import Document, documents
-from coursekit.readers.ibstat import IbstatScanner
-from coursekit.readers.ibv_devinfo import DevinfoScanner
-from coursekit.readers.nccl_debug.scanner import DebugScanner
-from coursekit.readers.nccl_tests import json_forms
+from coursekit.readers.embedded_json import JsonReader, take_json
+from coursekit.readers.nccl_debug import DebugScanner
+from coursekit.readers.nccl_tests import exported
+from coursekit.readers.nccl_tests.exported import RcclCsvScanner
 from coursekit.readers.nccl_tests.printed import PrintedScanner
-from coursekit.readers.nccl_tests.rccl_csv import RcclCsvScanner
-from coursekit.readers.nvlink_status import NvlinkScanner
+from coursekit.readers.nvidia_smi import MatrixScanner, NvlinkScanner
 from coursekit.readers.osu import OsuScanner
 from coursekit.readers.perftest import PerftestScanner
+from coursekit.readers.ports import DevinfoScanner, IbstatScanner
 from coursekit.readers.record import Record
-from coursekit.readers.scanning import EachHost, Scanner, scan
-from coursekit.readers.strays import StrayFinder
+from coursekit.readers.scanner import EachHost, Scanner, scan
 from coursekit.readers.system_errors import SystemErrorScanner
-from coursekit.readers.topo_matrix import MatrixScanner
 from coursekit.readers.topo_xml import TopologyXmlScanner
-from coursekit.readers.traces.events import MAX_TRACE_SIZE, start_of_trace
-from coursekit.readers.traces.reading import trace_from
-from coursekit.readers.traces.trace import Trace
+from coursekit.readers.torch_trace import MAX_TRACE_SIZE, Trace, start_of_trace, trace_from
+from coursekit.readers.unknown_lines import UnknownLineFinder
 from coursekit.units import MB
 
 MAX_FILE_SIZE = 200 * MB
@@ -42,14 +41,9 @@ class AlarmingError(UnrecognisedError):
     """Nor is this, but it reports an error."""
 
 
-class JsonReader(NamedTuple):
-    recognises: Callable[[dict[str, Any]], bool]
-    read: Callable[[Sequence[Document], str], list[Record]]
-
-
 JSON_READERS = {
-    "nccl-tests JSON": JsonReader(json_forms.is_nccl_tests, json_forms.read_nccl_tests),
-    "rccl-tests JSON": JsonReader(json_forms.is_rccl_tests, json_forms.read_rccl_tests),
+    "nccl-tests JSON": JsonReader(exported.is_nccl_tests, exported.read_nccl_tests),
+    "rccl-tests JSON": JsonReader(exported.is_rccl_tests, exported.read_rccl_tests),
     "sweeps saved by coursekit": JsonReader(saved_sweeps.recognises, saved_sweeps.read_documents),
 }
 SCANNERS: dict[str, type[Scanner]] = {
@@ -127,16 +121,17 @@ def _records(pieces: Iterator[str], source: str) -> list[Record]:
         return [trace_from(content, source)]
     records: list[Record] = []
     scanners = {kind: EachHost(source, kind) if kind.opening else kind(source) for kind in SCANNERS.values()}
-    finder = StrayFinder(scanners)
-    scan(_without_json(pieces, source, records), list(scanners.values()), finder.look)
+    finder = UnknownLineFinder(scanners)
+    for chunk in scan(_without_json(pieces, source, records), list(scanners.values())):
+        finder.look(chunk)
     scanned = {kind: found for kind, scanner in scanners.items() if (found := scanner.finish())}
     records = sorted(map(finder.with_host, chain(records, *scanned.values())), key=lambda record: record.line)
-    strays = finder.strays(scanned)
+    unknown = finder.unknown(scanned)
     if records:
-        return [replace(records[0], strays=strays), *records[1:]]
-    if strays.alarming:
+        return [replace(records[0], unknown=unknown), *records[1:]]
+    if unknown.alarming:
         raise AlarmingError(
-            "nothing in it was recognised, and line {} reports an error: {}".format(*strays.alarming[0])
+            "nothing in it was recognised, and line {} reports an error: {}".format(*unknown.alarming[0])
         )
     known = "; ".join([*SCANNERS, "PyTorch profiler traces", *JSON_READERS])
     raise UnrecognisedError(f"nothing in it was recognised. coursekit reads {known}.")
@@ -147,22 +142,11 @@ def _without_json(pieces: Iterator[str], source: str, records: list[Record]) -> 
     held, lines_before = "", 0
     for piece in pieces:
         if '"' in piece and any(all(word in piece or word in held for word in cue) for cue in _JSON_CUES):
-            found, held = _json_records("".join([held, piece, *pieces]), source, lines_before + 1)
+            text = "".join([held, piece, *pieces])
+            found, held = take_json(text, JSON_READERS.values(), source, lines_before + 1)
             records += found
         else:
             # A document may start in the piece before its cue.
             yield held
             held, lines_before = piece, lines_before + held.count("\n")
     yield held
-
-
-def _json_records(text: str, source: str, first_line: int) -> tuple[list[Record], str]:
-    claimed: dict[JsonReader, list[Document]] = {}
-    rest, position = [], 0
-    for document in documents(text, first_line):
-        if reader := next((reader for reader in JSON_READERS.values() if reader.recognises(document.fields)), None):
-            claimed.setdefault(reader, []).append(document)
-            rest += [text[position : document.start], "\n" * text.count("\n", document.start, document.end)]
-            position = document.end
-    records = [record for reader, found in claimed.items() for record in reader.read(found, source)]
-    return records, "".join([*rest, text[position:]])

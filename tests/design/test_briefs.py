@@ -3,7 +3,7 @@ from random import Random
 
 import pytest
 
-from coursekit.exercises.labs.lab14_design.briefs import draw_brief
+from coursekit.exercises.labs.lab14_design import draw_brief
 
 
 @pytest.mark.slow

@@ -1,1 +1,0 @@
-"""Traces of the PyTorch profiler."""
