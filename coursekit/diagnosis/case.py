@@ -12,6 +12,7 @@ from coursekit.collectives import Prediction, Sweep, predict, predict_times
 from coursekit.diagnosis.findings import Evidence
 from coursekit.diagnosis.hardware import ON_GPUS, Hardware, Nics, gpu_names, inferred_hardware, nics_of, stated_hardware
 from coursekit.errors import InputError
+from coursekit.fabric.placement import Placement, on_nodes
 from coursekit.quantities import Floats
 from coursekit.readers import NcclTestsRun, Record
 from coursekit.readers.lines import plural
@@ -67,7 +68,7 @@ class Comparison:
     def prediction(self) -> Prediction | None:
         return self.predicted_on(self.nodes)
 
-    def predicted_on(self, nodes: int) -> Prediction | None:
+    def predicted_on(self, nodes: int, placement: str = "packed") -> Prediction | None:
         """For the best row. None where the model has nothing to say."""
         sweep = self.sweep
         if not (self.hardware and sweep.collective and sweep.ranks) or sweep.ranks < 2 or sweep.ranks % nodes:
@@ -75,12 +76,27 @@ class Comparison:
         if sweep.origin not in ON_GPUS:
             return None
         size, system, used = float(sweep.sizes[self.best]), self.hardware.system, sweep.ranks // nodes
+        if system.nodes and system.nodes < self.nodes:  # the run shows that the cluster has outgrown its file
+            system = replace(system, nodes=self.nodes)
         try:
             return predict(
-                sweep.collective, size, system, nodes=nodes, gpus_per_node=used, concurrent=self.shares_nodes
+                sweep.collective,
+                size,
+                system,
+                nodes=nodes,
+                gpus_per_node=used,
+                concurrent=self.shares_nodes,
+                placement=placement,
             )
         except InputError:
             return None
+
+    @cached_property
+    def placement(self) -> Placement:
+        """The links that the prediction has it crossing."""
+        assert self.prediction is not None
+        case = self.prediction
+        return on_nodes(case.system, case.nodes, case.ranks // case.nodes, concurrent=self.shares_nodes)
 
     def model_times(self, sizes: Floats) -> Floats:
         assert self.prediction is not None

@@ -23,6 +23,7 @@ CHAPTERS = {
     3: "Collectives and the ring",
     4: "Scale-up",
     5: "Scale-out",
+    6: "Fat trees and rails",
     9: "Trees, hierarchies and switches that add",
     11: "Overlap",
     13: "Testing and debugging a fabric",

@@ -54,6 +54,27 @@ def test_evidence_points_at_the_line():
     assert (text.split("\n")[line.line - 1].strip(), line.text) == ("Rate: 100", "mlx5_5 port 1: Rate: 100")
 
 
+@pytest.mark.parametrize(
+    ("nodes", "speed", "expected"),
+    [
+        (32, 1, []),
+        (64, 1, []),
+        (32, 0.27, ["scattered-nodes"]),
+        (32, 0.05, ["slow-network"]),
+        (4, 0.27, ["slow-network"]),
+    ],
+)
+def test_only_a_run_across_leaves_may_blame_its_placement(nodes, speed, expected):
+    system = replace(specs.system("h100-sxm"), nodes=32, network=specs.Network(nics_per_leaf=8, oversubscription=4))
+    sizes = [2.0**power for power in range(30, 34)]
+    times = collectives.predict_times("all_reduce", sizes, "h100-sxm", nodes=nodes) / speed
+    run = collectives.Sweep(
+        sizes=sizes, times=times, origin="NCCL", collective="all_reduce", ranks=8 * nodes, nodes=nodes
+    )
+    found = diagnose(collectives.sweeps_to_json([run]), system=system).findings
+    assert [each.rule for each in found if each.rule != "above-line-rate"] == (expected or ["as-expected"])
+
+
 def test_only_a_cluster_file_excuses_a_small_network():
     slow = sample("nccl-tests", "one-nic")
     assert alarms(slow) == alarms(slow, sample("ibstat")) == ["one-nic!"]

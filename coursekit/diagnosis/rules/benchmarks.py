@@ -109,9 +109,7 @@ def _against_model(run: Comparison, model: Prediction, nics: Nics | None) -> Ite
     expected = f"busbw {format_rate(model.busbw)} on {placement} of {run.hardware}"
     evidence = [run.row(run.best), Evidence("model", None, expected + "; extrapolated" * model.extrapolated)]
     title = f"{run.name} reaches {format_rate(measured)}, {share:.0%} of the model"
-    crosses_network = model.ranks > model.system.domain_size or (
-        model.nodes > 1 and model.system.domain_size <= model.system.gpus_per_node
-    )
+    crosses_network = bool(run.placement.domains > 1)
     is_loose = crosses_network and model.collective == "sendrecv"  # one pair's path decides it
     if share > DOUBT_ABOVE * (2 if is_loose else 1):
         is_sure = run.hardware and run.hardware.stated and not _in_doubt(run, model)
@@ -120,8 +118,7 @@ def _against_model(run: Comparison, model: Prediction, nics: Nics | None) -> Ite
         return
     if share >= (FAULT_BELOW if is_loose else WARNING_BELOW):
         yield finding("note", "as-expected", title, evidence)
-        system = model.system
-        wires = system.nics_per_node * system.nic_bandwidth if crosses_network else system.scale_up_bandwidth
+        wires = run.placement.domain_network_rate if crosses_network else run.placement.gpu_rate
         if model.collective == "all_reduce" and (
             measured > wires or (crosses_network and model.nodes == 2 < model.ranks)
         ):
@@ -133,6 +130,12 @@ def _against_model(run: Comparison, model: Prediction, nics: Nics | None) -> Ite
     if spread and measured >= FAULT_BELOW * spread.busbw:
         title += f", if it ran on {plural(model.nodes, 'node')}. On more nodes it might be healthy"
         yield finding("warning", "unknown-placement", title, evidence)
+        return
+    # A job that would fit under one leaf leaves most uplinks idle wherever it lands, and has no such excuse.
+    scattered = run.predicted_on(model.nodes, "scattered") if run.placement.ring_share > 0 else None
+    if scattered and measured >= WARNING_BELOW * scattered.busbw:
+        title += ", as scattered nodes would on this oversubscribed network"
+        yield finding("warning", "scattered-nodes", title, evidence)
         return
     is_sure = _is_fault(run, model, measured) or (crosses_network and _is_far_below(run, nics))
     severity: Severity = "fault" if is_sure else "warning"
