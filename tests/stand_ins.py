@@ -11,9 +11,9 @@ from functools import cache
 
 import pytest
 
-from coursekit.runtime import detection, hardware, pool, trial
-from coursekit.runtime.hardware import DriverFacts, Gpu, TorchFacts
-from coursekit.runtime.launcher import Launcher
+from coursekit.runtime import detection, hardware, pool
+from coursekit.runtime.forkserver import Launcher
+from coursekit.runtime.hardware import DriverFacts, GpuFacts, TorchFacts
 from coursekit.units import GiB
 
 CUDA_BUILD = TorchFacts("2.13.0", "13.0", "2.29.7")
@@ -22,7 +22,7 @@ FULL_SHM = "Error while creating shared memory segment /dev/shm/nccl-Ab12Cd (siz
 
 
 def node(count, name, capability, gibibytes, build=CUDA_BUILD):
-    return replace(build, gpus=tuple(Gpu(index, name, capability, gibibytes * GiB) for index in range(count)))
+    return replace(build, gpus=tuple(GpuFacts(index, name, capability, gibibytes * GiB) for index in range(count)))
 
 
 NODES = {
@@ -62,12 +62,12 @@ def peer_to_peer_hangs(rank):
 def standing_in(name, fault=None, shared_memory=8 * GiB):
     """Yields the settings of each NCCL group that starts. `fault(rank)` runs before the trial's transfers."""
     torch, started = NODES[name], []
-    fork, transfers = Launcher.fork, trial.exchange_and_reduce
+    fork, transfers = Launcher.fork, detection.exchange_and_reduce
 
-    def fork_on_gloo(launcher, plan, rank, folder):
-        if plan.gpus and rank == 0:
-            started.append(dict(plan.settings))
-        return fork(launcher, replace(plan, gpus=()), rank, folder)
+    def fork_on_gloo(launcher, config, rank, folder):
+        if config.gpus and rank == 0:
+            started.append(dict(config.settings))
+        return fork(launcher, replace(config, gpus=()), rank, folder)
 
     with pytest.MonkeyPatch.context() as patch:
         for variable in ("COURSEKIT_BACKEND", "COURSEKIT_RANKS", "COURSEKIT_TIMEOUT", "NCCL_P2P_DISABLE"):
@@ -81,8 +81,8 @@ def standing_in(name, fault=None, shared_memory=8 * GiB):
         driver = DriverFacts(tuple(gpu.name for gpu in torch.gpus), "" if torch.rocm else "580.1", amd=torch.rocm)
         patch.setattr(hardware, "probe_driver", lambda: driver)
         if fault:
-            patch.setattr(trial, "exchange_and_reduce", lambda rank: fault(rank) or transfers(rank))
-            patch.setattr(trial, "TRANSFER_SECONDS", 5)
+            patch.setattr(detection, "exchange_and_reduce", lambda rank: fault(rank) or transfers(rank))
+            patch.setattr(detection, "TRANSFER_SECONDS", 5)
         _stop_nccl_groups()
         try:
             yield started
@@ -93,4 +93,4 @@ def standing_in(name, fault=None, shared_memory=8 * GiB):
 def _stop_nccl_groups():
     """No group may pass between a stand-in and real GPUs. The fork server stays, since it takes seconds to start."""
     with pool.pool()._lock:
-        pool.pool()._stop_groups(lambda plan: bool(plan.gpus))
+        pool.pool()._stop_groups(lambda config: bool(config.gpus))

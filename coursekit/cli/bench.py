@@ -17,9 +17,8 @@ from coursekit.cli.options import PLOT_FORMATS
 from coursekit.errors import InputError, whole_number
 
 if TYPE_CHECKING:
-    from coursekit.runtime.benchmark.request import Request
-    from coursekit.runtime.benchmark.results import ResultFile
-    from coursekit.runtime.benchmark.session import Session
+    from coursekit.runtime.benchmark.cases import BenchRequest
+    from coursekit.runtime.benchmark.session import BenchRun, ResultFile
 
 _INTERRUPTED = 130
 _ROWS_SAVED_SINGLY = 200  # after these, a long sweep is saved once in as many rows
@@ -82,10 +81,9 @@ def bench(
     The flags and the table follow nccl-tests. Under torchrun it uses torchrun's ranks, on any number of nodes.
     It exits 1 if a value is wrong or a rank fails.
     """
-    from coursekit.runtime.benchmark.console import say
-    from coursekit.runtime.benchmark.request import parse_request
-    from coursekit.runtime.benchmark.results import ResultFile
-    from coursekit.runtime.benchmark.torchrun import under_torchrun
+    from coursekit.runtime.benchmark.cases import parse_request
+    from coursekit.runtime.benchmark.ranks import under_torchrun
+    from coursekit.runtime.benchmark.session import ResultFile, say
 
     # Under torchrun every rank runs this command, and one speaks for them all.
     leads = not under_torchrun() or os.environ["RANK"] == "0"
@@ -137,23 +135,20 @@ def _stop_signals(handler: Callable[..., None] | signal.Handlers) -> Iterator[No
 
 
 def _measure(
-    request: "Request",
+    request: "BenchRequest",
     ranks: int | None,
     timeout: float,
     leads: bool,
     emulate: str | None,
     slowdown: float | None,
     data: "ResultFile | None",
-) -> "tuple[Session | None, int]":
+) -> "tuple[BenchRun | None, int]":
     """Whatever was measured, and the exit status."""
     from coursekit.runtime import RanksStuck, RunError
-    from coursekit.runtime.benchmark.console import Console, say
-    from coursekit.runtime.benchmark.emulated import emulated_ranks
-    from coursekit.runtime.benchmark.session import Session
-    from coursekit.runtime.benchmark.torchrun import torchrun_ranks, under_torchrun
-    from coursekit.runtime.benchmark.venue import local_ranks
-    from coursekit.runtime.launcher import require_support
-    from coursekit.runtime.selection import MOST_RANKS
+    from coursekit.runtime.backend import MOST_RANKS
+    from coursekit.runtime.benchmark.ranks import emulated_ranks, own_ranks, torchrun_ranks, under_torchrun
+    from coursekit.runtime.benchmark.session import BenchRun, Console, say
+    from coursekit.runtime.forkserver import require_support
 
     if ranks is not None:
         whole_number(ranks, "--ranks", most=None if under_torchrun() else MOST_RANKS)
@@ -162,13 +157,14 @@ def _measure(
     try:
         require_support()
         console.status("Starting the ranks")
-        real_ranks = torchrun_ranks if under_torchrun() else local_ranks
-        with (
-            real_ranks(ranks, timeout)
-            if emulate is None
-            else emulated_ranks(emulate, slowdown, ranks, timeout) as venue
-        ):
-            session = Session(request, venue)
+        with contextlib.ExitStack() as stack:
+            if under_torchrun():
+                group = stack.enter_context(torchrun_ranks(ranks, timeout))
+            else:
+                group = (
+                    own_ranks(ranks, timeout) if emulate is None else emulated_ranks(emulate, slowdown, ranks, timeout)
+                )
+            session = BenchRun(request, group)
             session.run(console.show, console.starting, lambda: _save_so_far(session, data))
     except (KeyboardInterrupt, RunError) as error:
         console.clear()
@@ -221,16 +217,16 @@ def _check_outputs(json_file: Path | None, plot_file: Path | None) -> None:
             raise InputError(f"{flag} {file}: cannot write there: {error.strerror}.") from None
 
 
-def _save_so_far(session: "Session", data: "ResultFile | None") -> None:
+def _save_so_far(session: "BenchRun", data: "ResultFile | None") -> None:
     rows = len(session.rows)
     if data and not data.is_stream and (rows < _ROWS_SAVED_SINGLY or rows % _ROWS_SAVED_SINGLY == 0):
         with contextlib.suppress(InputError):  # the last save reports it, if the disk is still full
             data.save_part(session.to_json().encode())
 
 
-def _save(session: "Session", data: "ResultFile | None", plot: "ResultFile | None") -> int:
+def _save(session: "BenchRun", data: "ResultFile | None", plot: "ResultFile | None") -> int:
     """The exit status: 1 if a file could not be written."""
-    from coursekit.runtime.benchmark.console import say
+    from coursekit.runtime.benchmark.session import say
 
     saved = not data or _write(data, session.to_json().encode(), session)
     if plot and not session.sweeps():
@@ -247,8 +243,8 @@ def _save(session: "Session", data: "ResultFile | None", plot: "ResultFile | Non
     return 0 if saved else 1
 
 
-def _write(file: "ResultFile", content: bytes, session: "Session") -> bool:
-    from coursekit.runtime.benchmark.console import say
+def _write(file: "ResultFile", content: bytes, session: "BenchRun") -> bool:
+    from coursekit.runtime.benchmark.session import say
 
     try:
         file.save_last(content, complete=session.complete)

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from coursekit.runtime.doctor.findings import Finding
+    from coursekit.runtime.doctor import DoctorFinding
 
 _COLOURS = {"ok": "green", "note": "blue", "warning": "yellow", "problem": "red"}
 _LEVEL_WIDTH, _TOPIC_WIDTH = 9, 15
@@ -24,7 +24,7 @@ def doctor(
 
     It exits 1 if something stops the labs from running.
     """
-    from coursekit.runtime.doctor.examination import examine
+    from coursekit.runtime.doctor import examine
 
     levels = show_findings(examine(thorough=deep))
     if problems := levels["problem"]:
@@ -33,7 +33,7 @@ def doctor(
     typer.echo("\nThe labs can run here" + (", but see the warnings above." if levels["warning"] else "."))
 
 
-def show_findings(findings: "Iterable[Finding]") -> Counter[str]:
+def show_findings(findings: "Iterable[DoctorFinding]") -> Counter[str]:
     """Print each as it arrives, and count them by level."""
     levels: Counter[str] = Counter()
     for finding in findings:
@@ -42,7 +42,7 @@ def show_findings(findings: "Iterable[Finding]") -> Counter[str]:
     return levels
 
 
-def _show(finding: "Finding") -> None:
+def _show(finding: "DoctorFinding") -> None:
     margin = _LEVEL_WIDTH + _TOPIC_WIDTH
     width = max(40, shutil.get_terminal_size((120, 24)).columns - margin)
     paragraphs = [*finding.text.splitlines(), *([f"Fix: {finding.fix}"] if finding.fix else [])]

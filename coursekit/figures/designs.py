@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 
 from coursekit.design import Design
 from coursekit.design.report import format_span, shape
-from coursekit.figures.style import COLOURS, GREY, figure_of, new_figure, styled
+from coursekit.figures.style import COLOURS, GREY, figure_of, new_axes, styled
 from coursekit.units import format_rate
 
 _PLURALS = {"node": "nodes", "leaf": "leaves", "spine": "spines", "core": "cores"}
@@ -21,8 +21,7 @@ _SWITCH = "#444444"
 def draw_design(design: Design, *, ax: Axes | None = None) -> Figure:
     """The first and last groups of one plane, with the true counts of all planes beside them."""
     with styled():
-        if ax is None:
-            ax = new_figure(figsize=(6, 1.7 + 0.95 * len(design.tiers)), layout="constrained").add_subplot()
+        ax = ax or new_axes(figsize=(6, 1.7 + 0.95 * len(design.tiers)))
         if design.plan:
             _draw_tree(ax, design)
         else:

@@ -1,9 +1,43 @@
-"""Diagrams made of labelled boxes."""
+"""`draw`, the one name for every kind of diagram, and `draw_lanes` for those that a chapter lays out itself."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from matplotlib.axes import Axes
-from matplotlib.colors import to_rgb
+from matplotlib.figure import Figure
+
+from coursekit.errors import InputError
+from coursekit.figures.style import ink
+
+
+def draw(thing: Any, **options: Any) -> Figure:
+    """Draw a topology (options: `load`, `ax`) or a schedule (`step`).
+
+    A modelled step, a profiler trace or an emulated run's timeline (`step`, `window`, `title`, `ax`) becomes a Gantt
+    chart. A list or a mapping of those becomes a stack of charts on one time axis. A plan (`top`, `ax`), a scaling
+    curve (`ax`) and a cluster's design (`ax`) have their own figures.
+    """
+    # Here, so that a program that only wants the style or one plot does not wait for every layer to load.
+    from coursekit import collectives, design, fabric, readers, training
+    from coursekit.figures import designs, gantt, plans, schedules, topologies
+
+    if isinstance(thing, fabric.Topology):
+        return topologies.draw_topology(thing, **options)
+    if isinstance(thing, collectives.Schedule):
+        return schedules.draw_schedule(thing, **options)
+    if isinstance(thing, design.Design):
+        return designs.draw_design(thing, **options)
+    if isinstance(thing, training.Plan):
+        return plans.draw_steps(thing.steps, **options)
+    several = isinstance(thing, Mapping | list | tuple) and len(thing) > 0
+    things = list(thing.values() if isinstance(thing, Mapping) else thing) if several else [thing]
+    if all(isinstance(each, training.Step) for each in things):
+        return plans.draw_steps(thing if several else things, **options)
+    if all(isinstance(each, training.Scaling) for each in things):
+        return plans.draw_scaling(thing if several else {"": thing}, **options)
+    if all(isinstance(each, readers.Trace) or hasattr(type(each), "lanes") for each in things):
+        return gantt.draw_stacked(thing, **options) if several else gantt.draw_gantt(thing, **options)
+    raise InputError(f"draw takes a topology, a schedule, a timeline, a trace or a plan, not a {type(thing).__name__}.")
 
 
 def draw_lanes(ax: Axes, lanes: Mapping[str, Sequence[tuple[str, float, float, str]]]) -> None:
@@ -17,9 +51,3 @@ def draw_lanes(ax: Axes, lanes: Mapping[str, Sequence[tuple[str, float, float, s
     ax.tick_params(axis="y", length=0)
     ax.spines["left"].set_visible(False)
     ax.grid(False, axis="y")
-
-
-def ink(colour: str) -> str:
-    """The text colour that reads on this fill."""
-    red, green, blue = to_rgb(colour)
-    return "black" if 0.299 * red + 0.587 * green + 0.114 * blue > 0.5 else "white"

@@ -7,9 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from coursekit.figures.axes import count_axis, time_unit
-from coursekit.figures.lanes import PALETTE
-from coursekit.figures.style import figure_of, new_figure, styled
+from coursekit.figures.gantt import PALETTE
+from coursekit.figures.style import count_axis, figure_of, new_axes, styled, time_unit
 from coursekit.training import Scaling, Step
 
 _BUBBLE = "#BBBBBB"
@@ -20,8 +19,7 @@ def draw_steps(steps: Mapping[str, Step] | Sequence[Step], *, top: int = 10, ax:
     named = list(steps.items()) if isinstance(steps, Mapping) else [(each.layout.mesh, each) for each in steps[:top]]
     scale, unit = time_unit(max(step.time for _, step in named))
     with styled():
-        if ax is None:
-            ax = new_figure(figsize=(7.5, 1.6 + 0.33 * len(named)), layout="constrained").add_subplot()
+        ax = ax or new_axes(figsize=(7.5, 1.6 + 0.33 * len(named)))
         left = np.zeros(len(named))
         for part in named[0][1].parts:
             widths = np.array([step.parts[part] for _, step in named]) / scale
@@ -45,8 +43,7 @@ def draw_scaling(curves: Mapping[str, Scaling] | Sequence[Scaling], *, ax: Axes 
     """Efficiency against GPUs, with the best layout at each size, and a ring round each knee."""
     named = curves if isinstance(curves, Mapping) else {each.steps[0].job.system.name: each for each in curves}
     with styled():
-        if ax is None:
-            ax = new_figure(layout="constrained").add_subplot()
+        ax = ax or new_axes()
         for name, curve in named.items():
             (line,) = ax.plot(curve.gpus, curve.efficiency, marker="o", label=name.replace("$", r"\$"))
             if curve.knee is not None:

@@ -9,8 +9,7 @@ from matplotlib.patches import Circle, FancyArrowPatch
 from coursekit.collectives import Schedule, Transfer
 from coursekit.collectives.schedules.verifying import Holdings, contributors, holdings_by_round
 from coursekit.errors import InputError, whole_number
-from coursekit.figures.diagrams import ink
-from coursekit.figures.style import COLOURS, new_figure, styled
+from coursekit.figures.style import COLOURS, ink, new_figure, styled
 
 _MOST_CHUNKS = 64
 _MOST_PANELS = 24

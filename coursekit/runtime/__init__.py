@@ -9,22 +9,20 @@
 
 Importing this package imports no torch, and nothing in it starts CUDA in the calling process.
 
-To follow a call, read `running`, then `detection`, `selection` and `trial` (where the ranks go), `pool` and `group`
-(the caller's side), `launcher` and `server` (forking), and `worker` and `joining` (a rank's side). `rank` has the timer
-of chapter 2, and `schedules` runs the algorithms of chapters 3 and 9.
+To follow a call, read `runner`; then `detection` and `backend` (where the ranks go), `pool` and `group` (the caller's
+side), `forkserver`, and `worker` (a rank's side). `rank` has the timer of chapter 2, and `schedules` runs the
+algorithms of chapters 3 and 9.
 """
 
+from coursekit.runtime.backend import Machine
+from coursekit.runtime.benchmark.timing import sweep
 from coursekit.runtime.detection import machine
-from coursekit.runtime.emulation.timeline import Timeline
-from coursekit.runtime.errors import MachineError, NoAccess, RankError, RanksStuck, RunError
-from coursekit.runtime.experiments import experiment
+from coursekit.runtime.emulation.traffic import Timeline
+from coursekit.runtime.errors import MachineError, NoAccess, RankError, RanksStuck, RunError, experiment
 from coursekit.runtime.pool import shutdown
 from coursekit.runtime.rank import device, half_dtype, synchronize, time_op
-from coursekit.runtime.results import Results
-from coursekit.runtime.running import run
+from coursekit.runtime.runner import Results, run
 from coursekit.runtime.schedules import run_schedule
-from coursekit.runtime.selection import Machine
-from coursekit.runtime.sweeping import sweep
 
 __all__ = [
     "Machine",

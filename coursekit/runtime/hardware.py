@@ -1,18 +1,21 @@
-"""Facts about this computer. Deciding what to do with them is left to `selection`."""
+"""Facts about this computer, and why torch cannot use a GPU on it. What to do with them is left to `backend`."""
 
 import contextlib
+import ipaddress
 import math
 import os
 import platform
 import re
 import shutil
+import socket
 import subprocess
 import warnings
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 _CGROUP = Path("/sys/fs/cgroup")
 AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
@@ -20,10 +23,18 @@ AMD_NODES = Path("/sys/class/kfd/kfd/topology/nodes")
 _INTEGRATED = re.compile(r"gfx(80[12]|90[29c]|103[3567]|1103|115\d)")
 VISIBILITY = ("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES")
 GpuVariables: TypeAlias = tuple[tuple[str, str], ...]
+# The oldest driver for each major CUDA version, from
+# https://docs.nvidia.com/deploy/cuda-compatibility/minor-version-compatibility.html
+_OLDEST_DRIVER = {11: 450, 12: 525, 13: 580}
+_CHOOSE_A_BUILD = "https://pytorch.org/get-started/locally/ gives the command"
+USE_ROCM = (
+    f"Install ROCm's build of torch in an environment of your own: {_CHOOSE_A_BUILD}. "
+    "Then delete .venv, and run `make course USE=/path/to/its/python`."
+)
 
 
 @dataclass(frozen=True)
-class Gpu:
+class GpuFacts:
     """A GPU that torch lists. `error` says why it could not run a kernel."""
 
     index: int
@@ -39,7 +50,7 @@ class TorchFacts:
     cuda: str | None = None  # the version of CUDA, or of ROCm, that it was built for
     nccl: str | None = None
     architectures: tuple[str, ...] = ()
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[GpuFacts, ...] = ()
     cuda_error: str = ""
     rocm: bool = False
 
@@ -57,7 +68,7 @@ class TorchFacts:
         return "amd-smi" if self.rocm else "nvidia-smi"
 
     @property
-    def usable_gpus(self) -> tuple[Gpu, ...]:
+    def usable_gpus(self) -> tuple[GpuFacts, ...]:
         return tuple(gpu for gpu in self.gpus if not gpu.error) if self.nccl else ()
 
 
@@ -101,12 +112,12 @@ def probe_torch(rank: int = 0, look_for_gpus: bool = True, only: int | None = No
     return replace(facts, gpus=gpus, architectures=tuple(torch.cuda.get_arch_list()))
 
 
-def _probe_gpu(index: int) -> Gpu:
+def _probe_gpu(index: int) -> GpuFacts:
     import torch
 
-    gpu = Gpu(index, f"GPU {index}", (0, 0))
+    gpu = GpuFacts(index, f"GPU {index}", (0, 0))
     try:
-        gpu = Gpu(index, torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
+        gpu = GpuFacts(index, torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
         # torch lists GPUs that it has no code for, so only running a kernel settles it.
         with torch.cuda.device(index):
             torch.ones(1, device="cuda").add(1).item()
@@ -191,3 +202,117 @@ def count_models(names: Iterable[str]) -> str:
 def cpu_description() -> str:
     cores = usable_cores()
     return f"{cores} {platform.machine()} core{'s' if cores > 1 else ''}"
+
+
+class Advice(NamedTuple):
+    cause: str
+    fix: str = ""  # empty where nothing is wrong
+
+
+def why_no_gpu(torch: TorchFacts, driver: DriverFacts, variables: GpuVariables = ()) -> Advice:
+    """For a torch with no usable GPU."""
+    if torch.gpus and not torch.nccl:
+        return Advice(
+            f"torch {torch.version} was built without NCCL", f"Install a Linux CUDA build: {_CHOOSE_A_BUILD}."
+        )
+    if torch.gpus:
+        return why_unusable(torch.gpus[0], torch)
+    if driver.error:
+        return Advice(
+            f"nvidia-smi is installed but fails: {driver.error}",
+            "If this machine has an NVIDIA GPU, reboot or reinstall its driver. A container needs --gpus all.",
+        )
+    if not driver.gpus and "did not finish" not in torch.cuda_error:
+        return Advice("no NVIDIA or AMD GPU was found")
+    found = driver.gpus[0] if driver.gpus else "GPU"
+    if not torch.cuda or (driver.gpus and torch.rocm != driver.amd):
+        build = f"was built for {torch.build}" if torch.cuda else "is a CPU-only build"
+        return Advice(
+            f"torch {torch.version} {build}, so it cannot use the {found}",
+            USE_ROCM if driver.amd else f"Run `pip uninstall torch`, then install a CUDA build: {_CHOOSE_A_BUILD}.",
+        )
+    for name, listed in limits(variables, torch):
+        if _hides_all(listed, len(driver.gpus)):
+            return Advice(
+                f"{name}={listed!r} hides the {found}",
+                "Unset it, or list GPUs counting from 0. Under Slurm, ask for some with --gpus.",
+            )
+    if torch.rocm:
+        return Advice(
+            f"ROCm did not start: {torch.cuda_error or 'torch lists no GPU'}",
+            "Check that you may open /dev/kfd, which usually takes the render or video group. "
+            "Docker needs --device=/dev/kfd --device=/dev/dri.",
+        )
+    needed = _OLDEST_DRIVER.get(_major(torch.cuda), 0)
+    if 0 < _major(driver.version) < needed or re.search("too old|insufficient", torch.cuda_error):
+        return Advice(
+            f"driver {driver.version} is too old for torch {torch.version}, which was built for CUDA {torch.cuda}",
+            f"Update the driver{f' to {needed} or later' if needed else ''}, "
+            f"or install a torch built for an older CUDA: {_CHOOSE_A_BUILD}.",
+        )
+    if "system not yet initialized" in torch.cuda_error:
+        return Advice(
+            f"CUDA did not start: {torch.cuda_error}",
+            "A node with NVSwitches needs its fabric manager running: systemctl start nvidia-fabricmanager.",
+        )
+    return Advice(
+        f"CUDA did not start: {torch.cuda_error or 'torch lists no GPU'}",
+        "Check that you may open /dev/nvidia*, and that no older libcuda is on LD_LIBRARY_PATH. A reboot often helps.",
+    )
+
+
+def why_unusable(gpu: GpuFacts, torch: TorchFacts) -> Advice:
+    """For a GPU that torch lists but could not run a kernel on."""
+    if re.search("no kernel image|invalid device function", gpu.error):
+        target = "" if torch.rocm else f" (sm_{gpu.capability[0]}{gpu.capability[1]})"
+        return Advice(
+            f"torch {torch.version} has no code for the {gpu.name}{target}; "
+            f"it was built for {', '.join(torch.architectures)}",
+            f"Install a build that covers it (older builds cover older GPUs): {_CHOOSE_A_BUILD}.",
+        )
+    if re.search("out of memory|busy or unavailable", gpu.error):
+        return Advice(
+            f"GPU {gpu.index} ({gpu.name}) is full or reserved: {gpu.error}",
+            f"{torch.smi} lists the processes on it. Shut down notebooks that you have finished with.",
+        )
+    errors = "amdgpu" if torch.rocm else "Xid"
+    return Advice(
+        f"GPU {gpu.index} ({gpu.name}) failed: {gpu.error}", f"Look for {errors} errors in dmesg, and reboot."
+    )
+
+
+def limits(variables: GpuVariables, torch: TorchFacts) -> list[tuple[str, str]]:
+    """The variables that hide GPUs from this torch. ROCm obeys CUDA's as well as its own."""
+    return [(name, value) for name, value in variables if name in (VISIBILITY if torch.rocm else VISIBILITY[:1])]
+
+
+def _hides_all(visible: str, count: int) -> bool:
+    """CUDA reads the list as far as its first invalid entry."""
+    first = visible.split(",")[0].strip()
+    return not (first.startswith(("GPU-", "MIG-")) or (first.isdecimal() and int(first) < count))
+
+
+def _major(version: str) -> int:
+    major = version.partition(".")[0]
+    return int(major) if major.isdecimal() else 0
+
+
+def own_address(towards: str) -> str:
+    """The address from which this node would reach another. Connecting a UDP socket sends nothing."""
+    with suppress(OSError):
+        for family, kind, _, _, target in socket.getaddrinfo(towards, 9, type=socket.SOCK_DGRAM):
+            with suppress(OSError), socket.socket(family, kind) as probe:
+                probe.connect(target)
+                return str(probe.getsockname()[0])
+    return ""
+
+
+def interface_towards(addresses: Sequence[str], own: str) -> str | None:
+    """gloo would use the address of this node's host name, which many systems map to loopback."""
+    import psutil
+
+    remote = [address for address in addresses if address and not ipaddress.ip_address(address).is_loopback]
+    if remote and own not in remote:  # the rendezvous is on this node, and was reached through loopback
+        own = own_address(remote[0])
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, bound in interfaces if any(entry.address == own for entry in bound)), None)

@@ -4,14 +4,23 @@ import pickle
 import socket
 import struct
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from coursekit.runtime.frames import Frame
+from coursekit.runtime.errors import Frame
+
+# Modules that take a second or so to import, which on CPUs the fork server imports once for every rank. Each has
+# words that, in a pickled call, show that its ranks will want it. A wrong guess costs only time.
+SLOW_IMPORTS = {
+    "torch._dynamo": (b"optim", b"DistributedDataParallel", b"fully_shard"),
+    "torch.distributed.tensor": (b"torch.distributed.tensor",),
+    "torch.distributed.fsdp": (b"torch.distributed.fsdp",),
+    "coursekit.collectives": (b"coursekit.collectives",),
+    "coursekit.exercises.calling": (b"coursekit.exercises.calling",),
+}
 
 
 @dataclass(frozen=True)
-class Call:
+class FunctionCall:
     """A pickled function and its arguments, with the surroundings that the caller would have run it in."""
 
     payload: bytes
@@ -19,6 +28,10 @@ class Call:
     import_path: list[str]
     environment: dict[str, str]
     machine: Any = None
+
+    @property
+    def slow_imports(self) -> set[str]:
+        return {module for module, cues in SLOW_IMPORTS.items() if any(cue in self.payload for cue in cues)}
 
 
 @dataclass(frozen=True)
@@ -33,7 +46,7 @@ class Raised:
 
 
 @dataclass(frozen=True)
-class Residue:
+class RankState:
     """What a call left behind in a rank, from which the caller decides whether to use the group again."""
 
     spent: bool = False
@@ -42,22 +55,13 @@ class Residue:
     slow_imports: tuple[str, ...] = ()
 
 
-def file_stamp(file: str) -> tuple[int, int]:
-    """A file's time of modification and its size, which change when it is edited."""
-    try:
-        status = Path(file).stat()
-    except OSError:
-        return 0, 0
-    return status.st_mtime_ns, status.st_size
-
-
 @dataclass(frozen=True)
 class Reply:
     """One rank's answer: a pickled value, or what it raised."""
 
     value: bytes = b""
     raised: Raised | None = None
-    residue: Residue = field(default_factory=Residue)
+    state: RankState = field(default_factory=RankState)
 
 
 @dataclass(frozen=True)
@@ -67,17 +71,6 @@ class Died:
     status: int | None
     frames: list[Frame]
     log: str
-
-
-class RankFiles:
-    """Files carry what must outlive a crash or be readable during a hang."""
-
-    def __init__(self, folder: Path, rank: int) -> None:
-        self.output = folder / f"{rank}.out"  # the learner's prints
-        self.log = folder / f"{rank}.log"  # what libraries write to the process's stdout and stderr
-        self.nccl_log = folder / f"{rank}.nccl"
-        self.stacks = folder / f"{rank}.stacks"
-        self.exit_status = folder / f"{rank}.exit"
 
 
 _LENGTH = struct.Struct("!Q")

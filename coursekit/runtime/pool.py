@@ -10,16 +10,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar, cast
 
-from coursekit.runtime.emulation.referee import Referee
+from coursekit.runtime.config import GroupConfig, inheritable
+from coursekit.runtime.emulation.coordinator import Coordinator
 from coursekit.runtime.errors import RunError
-from coursekit.runtime.group import Group
-from coursekit.runtime.launcher import Launcher, Starter, require_support, working_folder
-from coursekit.runtime.messages import Call
-from coursekit.runtime.plans import Plan, inheritable
+from coursekit.runtime.forkserver import AnyLauncher, Launcher, require_support, working_folder
+from coursekit.runtime.group import RankGroup
+from coursekit.runtime.messages import FunctionCall
 from coursekit.runtime.rank import check_group
-from coursekit.runtime.slow_imports import foreseen
-from coursekit.runtime.turns.claims import claim_for
-from coursekit.runtime.turns.taking import Turns
+from coursekit.runtime.turns import Turns, claim_for
 
 START_SECONDS = 180.0
 FIRST_CALL_SECONDS = 20.0  # at least; a new group's first all-reduce otherwise gets the call's own timeout
@@ -40,16 +38,16 @@ class Finished(NamedTuple):
 class Pool:
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._launcher: Starter | None = None
-        self._groups: dict[Plan, Group] = {}  # least recently used first
+        self._launcher: AnyLauncher | None = None
+        self._groups: dict[GroupConfig, RankGroup] = {}  # least recently used first
         self._slow_imports: set[str] = set()
         self._idle_timer: threading.Timer | None = None
-        self._claimants: set[Plan] = set()  # the groups that run only in a turn
+        self._claimants: set[GroupConfig] = set()  # the groups that run only in a turn
         self._turns = Turns(self._lock, lambda: self._stop_groups(self._claimants.__contains__))
 
     def call(
         self,
-        plan: Plan,
+        config: GroupConfig,
         function: Callable[..., Any],
         args: Sequence[Any] = (),
         *,
@@ -58,34 +56,34 @@ class Pool:
         machine: Any = None,
         environment: dict[str, str] | None = None,
         keep: bool = True,
-        referee: Referee | None = None,
+        coordinator: Coordinator | None = None,
         probing: bool = False,
     ) -> Finished:
-        """`probing` means that the function starts CUDA on every visible GPU, though the plan names none."""
+        """`probing` means that the function starts CUDA on every visible GPU, though the config names none."""
         if self._launcher is None:
             require_support()
-        from coursekit.runtime import shipping
+        from coursekit.runtime import pickling
 
-        payload, classes = shipping.pack_call(function, args)
-        call = Call(payload, working_folder(), list(sys.path), environment or inheritable(os.environ), machine)
-        with self._lock, self._access(plan, timeout, probing):
+        payload, classes = pickling.pack_call(function, args)
+        call = FunctionCall(payload, working_folder(), list(sys.path), environment or inheritable(os.environ), machine)
+        with self._lock, self._access(config, timeout, probing):
             try:
-                group = self._group_for(plan, call, start_timeout, timeout)
+                group = self._group_for(config, call, start_timeout, timeout)
                 try:
-                    values, output, nccl_log = group.call(call, timeout, referee)
+                    values, output, nccl_log = group.call(call, timeout, coordinator)
                 except RunError:
                     if group.in_step:
                         with contextlib.suppress(RunError):
-                            check = replace(call, payload=shipping.pack_call(check_group, ())[0])
-                            group.call(check, _CHECK_SECONDS, referee and Referee(plan.ranks))
+                            check = replace(call, payload=pickling.pack_call(check_group, ())[0])
+                            group.call(check, _CHECK_SECONDS, coordinator and Coordinator(config.ranks))
                     raise
                 finally:
                     self._slow_imports |= group.slow_imports
             finally:
-                if plan in self._groups and not (keep and self._groups[plan].in_step):
-                    self._groups.pop(plan).stop()
+                if config in self._groups and not (keep and self._groups[config].in_step):
+                    self._groups.pop(config).stop()
                 self._watch_for_idleness()
-        return Finished([shipping.unpack_result(value, classes) for value in values], output, nccl_log)
+        return Finished([pickling.unpack_result(value, classes) for value in values], output, nccl_log)
 
     def close(self) -> None:
         with self._lock:
@@ -100,62 +98,64 @@ class Pool:
                 self._idle_timer = None
 
     @contextlib.contextmanager
-    def _access(self, plan: Plan, timeout: float, probing: bool) -> Iterator[None]:
+    def _access(self, config: GroupConfig, timeout: float, probing: bool) -> Iterator[None]:
         """The right to use the hardware, for one call."""
-        claim = claim_for(plan, os.environ, probing=probing)
+        claim = claim_for(config, os.environ, probing=probing)
         if claim:
-            self._launcher_for(plan)  # nobody should wait while this learner imports torch
-            self._claimants.add(plan)
+            self._launcher_for(config)  # nobody should wait while this learner imports torch
+            self._claimants.add(config)
         with self._turns.during(claim):
             yield
 
-    def _stop_groups(self, chosen: Callable[[Plan], bool] = lambda _: True) -> None:
-        for plan in list(filter(chosen, self._groups)):
-            self._groups.pop(plan).stop()
+    def _stop_groups(self, chosen: Callable[[GroupConfig], bool] = lambda _: True) -> None:
+        for config in list(filter(chosen, self._groups)):
+            self._groups.pop(config).stop()
 
-    def _group_for(self, plan: Plan, call: Call, start_timeout: float, timeout: float) -> Group:
-        if plan in self._groups:
-            group = self._groups[plan] = self._groups.pop(plan)
+    def _group_for(self, config: GroupConfig, call: FunctionCall, start_timeout: float, timeout: float) -> RankGroup:
+        if config in self._groups:
+            group = self._groups[config] = self._groups.pop(config)
             # A GPU rank that died with its server keeps its channel open until the driver lets go.
             if self._launcher and self._launcher.running and group.can_run(call):
                 return group
-            self._groups.pop(plan).stop()
-        most = _MOST_GPU_GROUPS if plan.gpus else _MOST_CPU_GROUPS
+            self._groups.pop(config).stop()
+        most = _MOST_GPU_GROUPS if config.gpus else _MOST_CPU_GROUPS
         while self._groups and (
-            len(self._groups) >= most or sum(kept.ranks for kept in self._groups) + plan.ranks > _MOST_KEPT_RANKS
+            len(self._groups) >= most or sum(kept.ranks for kept in self._groups) + config.ranks > _MOST_KEPT_RANKS
         ):
             self._groups.pop(next(iter(self._groups))).stop()
         try:
-            return self._start(plan, call, start_timeout, timeout)
+            return self._start(config, call, start_timeout, timeout)
         except RunError as error:
             # A GPU that is nearly full, or in exclusive mode, may have room once the kept groups have left it.
-            if not (plan.gpus and error.rank is not None and any(kept.gpus for kept in self._groups if kept != plan)):
+            if not (
+                config.gpus and error.rank is not None and any(kept.gpus for kept in self._groups if kept != config)
+            ):
                 raise
             self._stop_groups()
-            return self._start(plan, call, start_timeout, timeout)
+            return self._start(config, call, start_timeout, timeout)
 
-    def _start(self, plan: Plan, call: Call, start_timeout: float, timeout: float) -> Group:
-        launcher = self._launcher_for(plan)
+    def _start(self, config: GroupConfig, call: FunctionCall, start_timeout: float, timeout: float) -> RankGroup:
+        launcher = self._launcher_for(config)
         # GPU groups that gave way to another learner will be back, and would need a new server.
-        if not _may_use_cuda(plan) and not any(kept.gpus for kept in (*self._groups, *self._claimants)):
-            launcher.preload(self._slow_imports | foreseen(call.payload))
-        group = self._groups[plan] = Group(launcher, plan)
+        if not _may_use_cuda(config) and not any(kept.gpus for kept in (*self._groups, *self._claimants)):
+            launcher.preload(self._slow_imports | call.slow_imports)
+        group = self._groups[config] = RankGroup(launcher, config)
         group.start(call.environment, start_timeout, min(start_timeout, max(timeout, FIRST_CALL_SECONDS)))
         return group
 
-    def _launcher_for(self, plan: Plan) -> Starter:
+    def _launcher_for(self, config: GroupConfig) -> AnyLauncher:
         launcher = self._launcher
         # Only torch itself is known to import without starting CUDA, so GPU ranks get a server that holds no more.
         if (
             not launcher
             or not launcher.running
-            or launcher.settings != plan.import_settings
-            or (_may_use_cuda(plan) and launcher.preloaded)
+            or launcher.settings != config.import_settings
+            or (_may_use_cuda(config) and launcher.preloaded and launcher.built_for_gpus)
         ):
-            return self._replace_launcher(plan.import_settings)
+            return self._replace_launcher(config.import_settings)
         return launcher
 
-    def _replace_launcher(self, settings: dict[str, str]) -> Starter:
+    def _replace_launcher(self, settings: dict[str, str]) -> AnyLauncher:
         self._stop_groups()
         self._turns.leave()
         old, self._launcher = self._launcher, None
@@ -165,25 +165,28 @@ class Pool:
         return self._launcher
 
     def _watch_for_idleness(self) -> None:
-        if self._groups and self._idle_timer is None:
-            oldest = min(group.last_used for group in self._groups.values())
-            self._idle_timer = threading.Timer(oldest + IDLE_SECONDS - time.monotonic(), self._stop_idle_groups)
+        if self._idle_timer is None and (expiry := self._next_expiry()) is not None:
+            self._idle_timer = threading.Timer(expiry - time.monotonic(), self._on_idle_timer)
             self._idle_timer.daemon = True
             self._idle_timer.start()
 
-    def _stop_idle_groups(self) -> None:
+    def _on_idle_timer(self) -> None:
         with self._lock:
             self._idle_timer = None
-            for plan, group in list(self._groups.items()):
-                if time.monotonic() - group.last_used >= IDLE_SECONDS:
-                    self._groups.pop(plan).stop()
-            if not self._groups:
-                self._turns.leave()
+            self._stop_what_is_idle()
             self._watch_for_idleness()
 
+    def _next_expiry(self) -> float | None:
+        return min((group.last_used + IDLE_SECONDS for group in self._groups.values()), default=None)
 
-def _may_use_cuda(plan: Plan) -> bool:
-    return bool(plan.gpus) or plan.origin is None
+    def _stop_what_is_idle(self) -> None:
+        self._stop_groups(lambda config: time.monotonic() - self._groups[config].last_used >= IDLE_SECONDS)
+        if not self._groups:
+            self._turns.leave()
+
+
+def _may_use_cuda(config: GroupConfig) -> bool:
+    return bool(config.gpus) or config.origin is None
 
 
 P = TypeVar("P", bound=Pool)

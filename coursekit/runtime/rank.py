@@ -1,20 +1,29 @@
-"""What a function may use while it runs on a rank. Outside a process group these describe the CPU."""
+"""What a function may use while it runs on a rank. Outside a process group these describe the CPU.
 
+torch is imported inside the functions, so that the caller can name them without loading it.
+"""
+
+import contextlib
+import os
+import sys
 import time
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import TYPE_CHECKING
+from datetime import timedelta
+from typing import TYPE_CHECKING, Any
 
 from coursekit.errors import InputError, whole_number
 
 if TYPE_CHECKING:
     import torch
 
+    from coursekit.runtime.backend import Machine
     from coursekit.runtime.emulation.client import Client
 
 _FIRST_WITH_BFLOAT16 = 8  # compute capability: Ampere
 
 client: "Client | None" = None  # set on an emulated or strict rank
+callers_machine: "Machine | None" = None  # set on every rank, which must not probe for itself
 
 
 def device() -> "torch.device":
@@ -119,3 +128,31 @@ def check_group(rank: int) -> None:
     dist.all_reduce(total)
     if total.item() != ranks * (ranks + 1) // 2:
         raise RuntimeError(f"an all-reduce of the numbers 1 to {ranks} gave {total.item()}.")
+
+
+def join(store: Any, rank: int, ranks: int, *, gpu: int | None, timeout: timedelta) -> None:
+    """Make the process group, in the order that NCCL requires. Every way of starting ranks ends here.
+
+    Follow this with a collective: with that as the group's first call, a batch of sends need not involve all.
+    """
+    import torch
+    import torch.distributed as dist
+
+    if gpu is None:
+        calm_scheduling()
+        dist.init_process_group("gloo", store=store, rank=rank, world_size=ranks, timeout=timeout)
+    else:
+        device = torch.device("cuda", gpu)
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", store=store, rank=rank, world_size=ranks, timeout=timeout, device_id=device)
+
+
+def calm_scheduling() -> None:
+    """Stop gloo's network thread, which inherits this policy, from pre-empting the thread that it then waits for.
+
+    It spins until the scheduler's next tick when that happens, which adds milliseconds to a small collective.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):  # some sandboxes refuse
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))

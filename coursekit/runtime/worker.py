@@ -1,38 +1,41 @@
-"""The life of one rank: join the group, then run calls until it is killed."""
+"""The life of one rank: join the group, run calls until it is killed, and report what each call left behind."""
 
 import gc
 import os
 import socket
 import sys
 import time
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 
 from coursekit.provenance import Origin
-from coursekit.runtime import detection, shipping
+from coursekit.runtime import pickling
 from coursekit.runtime import rank as inside
-from coursekit.runtime.capture import capture
-from coursekit.runtime.emulation.installing import join_refereed
-from coursekit.runtime.frames import is_library, traceback_frames
-from coursekit.runtime.joining import join
-from coursekit.runtime.messages import Call, Raised, RankFiles, Reply, receive, send
-from coursekit.runtime.plans import Plan
-from coursekit.runtime.residue import Inspector
+from coursekit.runtime.config import GroupConfig
+from coursekit.runtime.emulation.client import Client
+from coursekit.runtime.emulation.process_group import join_coordinated
+from coursekit.runtime.errors import is_library, traceback_frames
+from coursekit.runtime.messages import SLOW_IMPORTS, FunctionCall, Raised, RankState, Reply, receive, send
+from coursekit.runtime.output import RankFiles, capture, file_stamp
+from coursekit.runtime.rank import join
 
 # The caller enforces deadlines. torch's own would crash the process and explain nothing.
 _NO_TIMEOUT = timedelta(days=7)
+BUILT_FOR_GPUS = bool(torch.version.cuda or torch.version.hip)
 
 
-def serve(channel: socket.socket, plan: Plan, rank: int, folder: Path) -> None:
+def serve(channel: socket.socket, config: GroupConfig, rank: int, folder: Path) -> None:
     files = RankFiles(folder, rank)
     prints = capture(files)
     # NCCL expands %h and %p in this name.
-    settings = plan.rank_settings(rank) | {"NCCL_DEBUG_FILE": str(files.nccl_log).replace("%", "%%")}
+    settings = config.rank_settings(rank) | {"NCCL_DEBUG_FILE": str(files.nccl_log).replace("%", "%%")}
     _set_environment(receive(channel) | settings)
     # Forks would otherwise all draw the same numbers, as separately started ranks do not.
     torch.default_generator.seed()
@@ -40,27 +43,27 @@ def serve(channel: socket.socket, plan: Plan, rank: int, folder: Path) -> None:
     # Python takes a helper edited twice in one second for unchanged, if it has cached the first version.
     sys.dont_write_bytecode = True
     try:
-        if plan.origin is not None:
-            store = dist.FileStore(plan.store or str(folder / "store"), plan.ranks)  # type: ignore[attr-defined]
-            if plan.refereed:
-                paced = plan.origin is Origin.EMULATED
-                inside.client = join_refereed(store, channel, rank, plan.ranks, paced=paced, timeout=_NO_TIMEOUT)
+        if config.origin is not None:
+            store = dist.FileStore(config.store or str(folder / "store"), config.ranks)  # type: ignore[attr-defined]
+            if config.coordinated:
+                paced = config.origin is Origin.EMULATED
+                inside.client = join_coordinated(store, channel, rank, config.ranks, paced=paced, timeout=_NO_TIMEOUT)
             else:
-                join(store, rank, plan.ranks, gpu=plan.gpus[rank] if plan.gpus else None, timeout=_NO_TIMEOUT)
+                join(store, rank, config.ranks, gpu=config.gpus[rank] if config.gpus else None, timeout=_NO_TIMEOUT)
         # Two stages, so that a slow start can be told from a link that carries nothing.
         send(channel, Reply())
         receive(channel)
-        if plan.origin is not None and not plan.refereed:
+        if config.origin is not None and not config.coordinated:
             inside.check_group(rank)
     except Exception as error:
         send(channel, Reply(raised=_raised(error)))
         receive(channel)  # staying alive keeps the peers from reporting a closed connection instead
         return
-    inspector = Inspector(backend=plan.backend if plan.origin else None, client=inside.client)
+    tracker = StateTracker(backend=config.backend if config.origin else None, client=inside.client)
     threads = torch.get_num_threads()
     send(channel, Reply())
     while True:
-        call: Call = receive(channel)
+        call: FunctionCall = receive(channel)
         started = time.time_ns()
         prints.begin_call()
         value, raised = b"", None
@@ -69,14 +72,14 @@ def serve(channel: socket.socket, plan: Plan, rank: int, folder: Path) -> None:
             value = execute(call.payload, rank)
         except BaseException as error:
             raised = _raised(error)
-        send(channel, Reply(value, raised, inspector.inspect(started)))
+        send(channel, Reply(value, raised, tracker.state(started)))
         del call, value
-        if plan.gpus and raised is None:
+        if config.gpus and raised is None:
             _release_gpu_memory()
 
 
 def execute(payload: bytes, rank: int) -> bytes:
-    function, args, classes = shipping.unpack_call(payload)
+    function, args, classes = pickling.unpack_call(payload)
     if inside.client:
         inside.client.begin_call()
     value = function(rank, *args)
@@ -84,7 +87,7 @@ def execute(payload: bytes, rank: int) -> bytes:
         inside.client.end_call()
     _finish_gpu_work()
     try:
-        return shipping.pack_result(value, classes)
+        return pickling.pack_result(value, classes)
     except Exception as error:
         raise TypeError(
             f"the value that this rank returned cannot be sent back: {error}. Return tensors, numbers or plain data."
@@ -96,7 +99,7 @@ def _finish_gpu_work() -> None:
     inside.synchronize()
 
 
-def _adopt_surroundings(call: Call, settings: Mapping[str, str], threads: int) -> None:
+def _adopt_surroundings(call: FunctionCall, settings: Mapping[str, str], threads: int) -> None:
     """Make a warm rank behave like one started just now."""
     _set_environment(call.environment | dict(settings))
     os.chdir(call.folder)
@@ -105,7 +108,7 @@ def _adopt_surroundings(call: Call, settings: Mapping[str, str], threads: int) -
     for folder in (call.folder, *call.import_path):
         if not is_library(f"{folder}/"):
             sys.path_importer_cache.pop(folder, None)
-    detection.known_inside_rank = call.machine
+    inside.callers_machine = call.machine
     torch.set_grad_enabled(True)
     torch.set_default_dtype(torch.float32)
     torch.set_default_device(None)
@@ -140,3 +143,58 @@ def _raised(error: BaseException, depth: int = 0) -> Raised:
     return Raised(
         type(error).__name__, message, frames, when, _raised(cause, depth + 1) if cause and depth < 2 else None
     )
+
+
+class StateTracker:
+    def __init__(self, *, backend: str | None, client: Client | None = None) -> None:
+        self._client = client
+        self._world: Any = dist.group.WORLD if backend else None
+        self._groups = dist.get_pg_count()
+        self._known_modules = set(sys.modules)
+        self._module_count = len(sys.modules)
+        self._module_stamps: dict[str, tuple[int, int] | None] = {}
+        self._transfers = 0
+        self._unawaited: deque[dist.Work] = deque()
+        # On NCCL such a transfer shows as a GPU that never finishes. On gloo it would spoil a later call's messages.
+        if backend == "gloo" and not client:
+            for name in ("send", "recv", "recv_anysource"):
+                setattr(dist.ProcessGroup, name, self._counting(getattr(dist.ProcessGroup, name)))
+
+    def _counting(self, start: Callable[..., dist.Work]) -> Callable[..., dist.Work]:
+        def counted(*args: Any, **kwargs: Any) -> dist.Work:
+            self._forget_awaited()
+            work = start(*args, **kwargs)
+            self._unawaited.append(work)
+            self._transfers += 1
+            return work
+
+        return counted
+
+    def _forget_awaited(self) -> None:
+        # gloo marks a send or receive as completed only once it has been waited for.
+        while self._unawaited and self._unawaited[0].is_completed():
+            self._unawaited.popleft()
+
+    def state(self, started_ns: int) -> RankState:
+        imported = len(sys.modules) != self._module_count
+        self._module_count = len(sys.modules)
+        for name in sys.modules.keys() - self._known_modules if imported else ():
+            self._known_modules.add(name)
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if isinstance(file, str) and not is_library(file):
+                stamp = file_stamp(file)
+                edited_meanwhile = started_ns < stamp[0] <= time.time_ns()
+                self._module_stamps[file] = None if edited_meanwhile else stamp
+        self._forget_awaited()
+        # Sub-groups hold sockets and GPU memory, and torch caches their names.
+        regrouped = dist.group.WORLD is not self._world or dist.get_pg_count() != self._groups
+        return RankState(
+            spent=regrouped or bool(self._unawaited or (self._client and self._client.pending)),
+            collectives=0 if regrouped or self._client or not self._world else self._collectives(),
+            module_stamps=self._module_stamps,
+            slow_imports=tuple(name for name in SLOW_IMPORTS if name in sys.modules),
+        )
+
+    def _collectives(self) -> int:
+        # gloo numbers sends and receives too, and NCCL does not.
+        return int(self._world._get_sequence_number_for_group()) - self._transfers

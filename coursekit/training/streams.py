@@ -12,7 +12,7 @@ import numpy as np
 
 from coursekit.training.blocks import Block, Piece, Sync, bucket_count
 from coursekit.training.pipelines import Pass
-from coursekit.training.spans import COMPUTE, Span
+from coursekit.training.spans import COMPUTE, StreamSpan
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,13 +51,13 @@ class Chunk:
         return grouped
 
 
-class Gpu:
+class Streams:
     """Plays passes one after another, and records their spans."""
 
     def __init__(self, stage: int, sharding: Sharding) -> None:
         self.stage, self.sharding = stage, sharding
         self.now = self.queue_free = self.computed = self.stalled = 0.0
-        self.spans: list[Span] = []
+        self.spans: list[StreamSpan] = []
         self._arrivals: dict[tuple[int, int], float] = {}
 
     def gather_updated_weights(self, index: int, chunk: Chunk) -> None:
@@ -90,7 +90,9 @@ class Gpu:
         """Do one thing that nothing overlaps."""
         if seconds > 0:
             micro_batch, chunk = (turn.micro_batch, turn.chunk) if turn else (None, None)
-            self.spans.append(Span(self.stage, stream, kind, self.now, self.now + seconds, micro_batch, None, chunk))
+            self.spans.append(
+                StreamSpan(self.stage, stream, kind, self.now, self.now + seconds, micro_batch, None, chunk)
+            )
             self.now += seconds
 
     def _once_gathered(self, order: Sequence[int], chunk: Chunk) -> Iterator[int]:
@@ -113,7 +115,7 @@ class Gpu:
             return self.now
         start = max(self.now, self.queue_free)
         self.queue_free = start + seconds
-        self.spans.append(Span(self.stage, "dp", kind, start, self.queue_free, layer=layer))
+        self.spans.append(StreamSpan(self.stage, "dp", kind, start, self.queue_free, layer=layer))
         return self.queue_free
 
     def _compute(self, piece: Piece, turn: Pass, layer: int | None) -> None:
@@ -121,15 +123,18 @@ class Gpu:
         self._advance(piece.compute)
         self.computed += piece.compute
         self.spans.append(
-            Span(self.stage, COMPUTE, "backward" if turn.backward else "forward", start, self.now, *where)
+            StreamSpan(self.stage, COMPUTE, "backward" if turn.backward else "forward", start, self.now, *where)
         )
         for exchange in piece.exchanges:
             if exchange.seconds > 0:
                 self._advance(exchange.stall)
                 self.stalled += exchange.stall
                 began = max(self.now - exchange.seconds, start)
-                self.spans.append(Span(self.stage, exchange.axis, exchange.name, began, self.now, *where))
+                self.spans.append(StreamSpan(self.stage, exchange.axis, exchange.name, began, self.now, *where))
 
     def _advance(self, seconds: float) -> None:
         contention = self.sharding.contention
         self.now += seconds + contention * min(max(self.queue_free - self.now, 0.0), seconds / (1 - contention))
+
+
+Gpu = Streams  # FORWARD

@@ -24,7 +24,7 @@ import torch
 import torch.distributed as dist
 
 from coursekit import fabric, runtime
-from coursekit.runtime.joining import calm_scheduling
+from coursekit.runtime.rank import calm_scheduling
 
 SIZE = 4_000_000
 TRIALS = 5

@@ -17,10 +17,10 @@ from unittest import mock
 
 from coursekit import runtime
 from coursekit.provenance import Origin
-from coursekit.runtime.benchmark.request import parse_request
-from coursekit.runtime.benchmark.session import Session
-from coursekit.runtime.benchmark.venue import local_ranks
-from coursekit.runtime.rank import check_group
+from coursekit.runtime.benchmark.cases import parse_request
+from coursekit.runtime.benchmark.ranks import own_ranks
+from coursekit.runtime.benchmark.session import BenchRun
+from coursekit.runtime.rank import calm_scheduling, check_group
 from coursekit.units import MiB, format_size, format_time
 
 BARE_RANK = str(Path(__file__).with_name("bare_rank.py"))
@@ -118,13 +118,11 @@ def loop_on_rank(rank, *settings):
 
 
 def bench():
-    from coursekit.runtime.joining import calm_scheduling
-
     machine = runtime.machine()
     on_gpus = machine.origin is Origin.NCCL
     backend, ranks = ("nccl", machine.ranks) if on_gpus else ("gloo", 2)
+    group = own_ranks(ranks, timeout=300)
     with (
-        local_ranks(ranks, timeout=300) as venue,
         bare_group(ranks, backend, None if on_gpus else calm_scheduling) as alike,
         bare_group(ranks, backend, None) as untuned,
     ):
@@ -133,14 +131,14 @@ def bench():
             settings = size, request.warmup, request.repeats
 
             def row(request=request):
-                session = Session(request, venue)
+                session = BenchRun(request, group)
                 session.run(lambda text: None, lambda *case: None, lambda: None)
                 return session.rows[0].out_of_place.seconds
 
             ours, theirs = in_turns(rounds, row, lambda settings=settings: alike(*settings))
             low, gap, high = median_gap(ours, theirs)
             verdict = f"{gap:+.1%} (95%: {low:+.1%} to {high:+.1%}), target within 5%"
-            what = f"bench all_reduce of {format_size(size, binary=True)}, {venue.origin}, {ranks} ranks"
+            what = f"bench all_reduce of {format_size(size, binary=True)}, {group.origin}, {ranks} ranks"
             yield report(what, median(ours), "bare loop", median(theirs), verdict, abs(gap) <= 0.05)
             if size == MiB:
                 same_ranks = in_turns(rounds, row, lambda s=settings: max(runtime.run(loop_on_rank, *s, ranks=ranks)))

@@ -10,13 +10,12 @@ from unittest import mock
 import numpy as np
 
 from coursekit import runtime
-from coursekit.runtime import detection
-from coursekit.runtime.turns import tickets
+from coursekit.runtime import detection, turns
 
 TURNS = []
 
 
-class TimedQueues(tickets.Queues):
+class TimedQueues(turns.GpuQueues):
     """The real queue, with its times noted. Linux's monotonic clock is the same in every process."""
 
     turn = None
@@ -85,7 +84,7 @@ def answer(step):
 
 
 if __name__ == "__main__":
-    tickets.Queues = TimedQueues
+    turns.GpuQueues = TimedQueues
     answer(ready)
     for line in sys.stdin:
         answer({"probe": probe, "run": run}[line.strip()])

@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from coursekit import cli, collectives, readers
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
-from coursekit.runtime.benchmark import results, session
-from coursekit.runtime.benchmark.cases import Half, Row
-from coursekit.runtime.benchmark.request import parse_request
+from coursekit.runtime.benchmark import session
+from coursekit.runtime.benchmark.cases import BenchRow, HalfRow, parse_request
 
 QUICK = ["-n", "2", "-w", "1"]
 
@@ -43,7 +42,9 @@ def rows(table):
 
 
 def test_the_table_has_nccl_tests_columns_and_arithmetic(bench, monkeypatch):
-    monkeypatch.setattr(session, "measure_row", lambda rank, case, *_: Row(case, Half(1e-4, 0), Half(2e-4, 0)))
+    monkeypatch.setattr(
+        session, "measure_row", lambda rank, case, *_: BenchRow(case, HalfRow(1e-4, 0), HalfRow(2e-4, 0))
+    )
     status, table, progress = bench("all_reduce", "--ranks", "3", "-b", "1M", "-e", "4m", "-f", "4")
     assert status == 0
     assert [" ".join(row) for row in rows(table)] == [
@@ -108,10 +109,10 @@ def test_wrong_values_fail_the_run(bench, monkeypatch):
 
         import torch.distributed as dist
 
-        from coursekit.runtime.benchmark import measuring, operations
+        from coursekit.runtime.benchmark import operations, timing
 
         with mock.patch.object(operations, "_reduce_op", lambda case: dist.ReduceOp.MIN):
-            return measuring.measure_row(rank, *args)
+            return timing.measure_row(rank, *args)
 
     monkeypatch.setattr(session, "measure_row", with_the_wrong_reduction)
     status, table, errors = bench("all_reduce", "--ranks", "2", "-b", "1K", "-e", "1K", *QUICK)
@@ -122,7 +123,7 @@ def test_wrong_values_fail_the_run(bench, monkeypatch):
 
 def test_a_dead_rank_keeps_the_finished_rows(bench, monkeypatch):
     def dies_at_the_second_size(rank, case, *_):
-        return os._exit(9) if case.size > 8 else Row(case, Half(1, 0), Half(1, 0))
+        return os._exit(9) if case.size > 8 else BenchRow(case, HalfRow(1, 0), HalfRow(1, 0))
 
     monkeypatch.setattr(session, "measure_row", dies_at_the_second_size)
     Path("out.json").write_text("earlier results")
@@ -139,7 +140,7 @@ def test_only_a_copy_that_this_run_made_of_earlier_sweeps_is_removed(tmp_path):
     path, sweeps = tmp_path / "out.json", b'"coursekit-sweeps"'
     path.write_text("a baseline")
     for content, complete in [(sweeps + b"1", True), (sweeps + b"2", False), (sweeps + b"3", False), (sweeps, True)]:
-        results.ResultFile(path, sweeps).save_last(content, complete=complete)
+        session.ResultFile(path, sweeps).save_last(content, complete=complete)
     held = {file.suffix: file.read_bytes()[-1:] for file in tmp_path.iterdir()}
     assert held == {".json": b'"', ".earlier": b"e", ".earlier2": b"1", ".earlier3": b"2"}
 
@@ -151,8 +152,8 @@ def test_a_full_disk_leaves_the_earlier_file(bench, monkeypatch, room):
             raise InputError("out.json: cannot write it: No space left on device.")
         path.write_bytes(content)
 
-    monkeypatch.setattr(session, "measure_row", lambda rank, case, *_: Row(case, Half(1, 0), Half(1, 0)))
-    monkeypatch.setattr(results, "write_whole", write)
+    monkeypatch.setattr(session, "measure_row", lambda rank, case, *_: BenchRow(case, HalfRow(1, 0), HalfRow(1, 0)))
+    monkeypatch.setattr(session, "write_whole", write)
     Path("out.json").write_text("earlier results")
     status, _, errors = bench("--ranks", "1", "-e", "32", "--json", "out.json")
     assert (status, "No space left" in errors) == (1, True)

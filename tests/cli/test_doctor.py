@@ -7,15 +7,15 @@ import pytest
 from stand_ins import ROCM_BUILD
 
 from coursekit import cli
-from coursekit.runtime import detection, hardware
-from coursekit.runtime.doctor import deep, findings
-from coursekit.runtime.hardware import DriverFacts, Gpu, TorchFacts
-from coursekit.runtime.selection import Wishes
+from coursekit.runtime import detection, hardware, selftest
+from coursekit.runtime import doctor as findings
+from coursekit.runtime.backend import Preferences
+from coursekit.runtime.hardware import DriverFacts, GpuFacts, TorchFacts
 from coursekit.units import GiB, MiB
 
 CPU_BUILD = TorchFacts("2.13.0+cpu")
 CUDA_BUILD = TorchFacts("2.13.0", "13.0", "2.29.7", architectures=("sm_75", "sm_90"))
-T4 = Gpu(0, "Tesla T4", (7, 5), 14 * GiB)
+T4 = GpuFacts(0, "Tesla T4", (7, 5), 14 * GiB)
 
 
 @pytest.fixture(autouse=True)
@@ -72,7 +72,9 @@ def test_a_working_machine_passes(doctor):
         ),
         (
             "echo 'Tesla V100, 580.65.06'",
-            replace(CUDA_BUILD, gpus=(Gpu(0, "Tesla V100", (7, 0), error="CUDA error: no kernel image is available"),)),
+            replace(
+                CUDA_BUILD, gpus=(GpuFacts(0, "Tesla V100", (7, 0), error="CUDA error: no kernel image is available"),)
+            ),
             "no code for the Tesla V100 (sm_70); it was built for sm_75, sm_90",
             "Install a build that covers it",
         ),
@@ -183,9 +185,9 @@ def test_a_torch_that_fails_to_import_is_explained(tmp_path, monkeypatch):
 
 def test_a_failed_deep_check_is_reported_and_the_rest_still_run(doctor, monkeypatch):
     def reports_no_failure(machine):
-        return deep._error_from(deep.RankError, lambda rank: None)
+        return selftest._error_from(selftest.RankError, lambda rank: None)
 
-    monkeypatch.setattr(deep, "CHECKS", {"Exception": reports_no_failure, "Privacy": deep.CHECKS["Privacy"]})
+    monkeypatch.setattr(selftest, "CHECKS", {"Exception": reports_no_failure, "Privacy": selftest.CHECKS["Privacy"]})
     status, report = doctor("--deep")
     assert status == 1
     assert "problem  Exception      the run ended normally" in report
@@ -196,7 +198,7 @@ def test_a_failed_deep_check_is_reported_and_the_rest_still_run(doctor, monkeypa
 def test_the_deep_checks_pass_without_jupyter():
     done = without(["IPython", "ipykernel", "ipywidgets", "jupyterlab", "jupyter_client"], "doctor", "--deep")
     assert done.returncode == 0, done.stdout + done.stderr
-    assert all(f"ok       {topic}" in done.stdout for topic in deep.CHECKS)
+    assert all(f"ok       {topic}" in done.stdout for topic in selftest.CHECKS)
 
 
 @pytest.fixture
@@ -230,7 +232,7 @@ def test_an_amd_node_never_runs_on_gloo_in_silence(torch, hidden, cause, fix, am
     assert cause in report and fix in report and "but see the warnings" in report
     monkeypatch.setattr(detection, "torch_facts", lambda *_: torch)
     monkeypatch.setattr(detection, "_announce", detection._announce.__wrapped__)
-    detection._detect.__wrapped__(Wishes(), hardware.gpu_variables())
+    detection._detect.__wrapped__(Preferences(), hardware.gpu_variables())
     said = capsys.readouterr().err
     assert cause in said and fix in said
 

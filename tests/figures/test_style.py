@@ -12,7 +12,7 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 
 from coursekit import figures
-from coursekit.figures.axes import LABELS, ticks
+from coursekit.figures.style import LABELS, ticks
 
 # Machado, Oliveira and Fernandes (2009), at full severity, on linear RGB.
 VISION = {

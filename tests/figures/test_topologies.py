@@ -6,9 +6,7 @@ from matplotlib.figure import Figure
 
 from coursekit import fabric
 from coursekit.errors import InputError
-from coursekit.figures.topologies import draw_topology
-from coursekit.figures.topologies.cables import LOAD_COLOURS
-from coursekit.figures.topologies.layouts import lay_out
+from coursekit.figures.topologies import LOAD_COLOURS, arrange, draw_topology
 
 FAMILIES = [
     fabric.switched_node(1, bandwidth=1e9),
@@ -33,7 +31,7 @@ def legend(figure):
 
 @pytest.mark.parametrize("topology", FAMILIES, ids=lambda topology: topology.name)
 def test_every_vertex_has_a_place_of_its_own(topology):
-    places = lay_out(topology).places
+    places = arrange(topology).places
     assert np.isfinite(places).all()
     assert len(np.unique(places.round(3), axis=0)) == topology.vertices
 

@@ -6,10 +6,9 @@ import torch.distributed as dist
 import typer
 from typer.testing import CliRunner
 
-from coursekit import collectives, fabric, runtime
+from coursekit import collectives, fabric, figures, runtime
 from coursekit.cli.bench import bench
 from coursekit.errors import InputError
-from coursekit.figures.timelines import draw_timeline, draw_timelines
 from coursekit.provenance import Origin
 
 
@@ -65,13 +64,13 @@ def test_a_drawing_has_a_bar_for_each_transfer_and_stacks_concurrent_ones():
         dist.all_to_all_single(torch.ones(4000), torch.ones(4000))
 
     node = fabric.switched_node(4, bandwidth=1e9)
-    (ax,) = draw_timeline(runtime.run(step, emulate=node).timeline).axes
+    (ax,) = figures.draw(runtime.run(step, emulate=node).timeline).axes
     for rank, lane in enumerate(ax.collections):
         tops = {path.vertices[:, 1].min() for path in lane.get_paths()}
         assert len(tops) == 3
         assert all(abs(top - rank) < 0.5 for top in tops)
     assert len(ax.texts) == 12
-    (empty,) = draw_timeline(runtime.run(lambda rank: None, emulate=node).timeline).axes
+    (empty,) = figures.draw(runtime.run(lambda rank: None, emulate=node).timeline).axes
     assert "No transfers (emulated)" in {empty.get_title(side) for side in ("left", "center")}
 
 
@@ -85,7 +84,7 @@ def test_stacked_drawings_share_their_axis_and_colours_and_label_only_what_has_r
 
     node = fabric.switched_node(2, bandwidth=1e9)
     timelines = {each.__name__: runtime.run(each, emulate=node).timeline.cost(node) for each in (long, brief)}
-    above, below = draw_timelines(timelines).axes
+    above, below = figures.draw(timelines).axes
     assert above.get_xlim() == below.get_xlim() and below.get_title("left").startswith("brief: ")
     assert above.texts and not below.texts
     first, *_, last = above.collections[0].get_facecolors().tolist()

@@ -19,10 +19,10 @@ SIZE = 40_000
 
 
 def call(rank, collective):
-    from coursekit.runtime.benchmark.cases import Case
+    from coursekit.runtime.benchmark.cases import BenchCase
     from coursekit.runtime.benchmark.operations import build
 
-    build(Case(collective=collective, requested_size=SIZE, ranks=4), rank, in_place=False).call()
+    build(BenchCase(collective=collective, requested_size=SIZE, ranks=4), rank, in_place=False).call()
 
 
 def batch(sends=(), receives=(), elements=SIZE // 4):

@@ -11,8 +11,8 @@ from processes import all_gone
 
 from coursekit import runtime
 from coursekit.errors import InputError
-from coursekit.runtime import reports
-from coursekit.runtime.frames import Frame, describe, main_thread_frames, own_frames
+from coursekit.runtime import failures
+from coursekit.runtime.errors import Frame, describe, main_thread_frames, own_frames
 from coursekit.runtime.messages import Died, Raised, Reply
 
 
@@ -172,7 +172,7 @@ def raised(name, message, when, line=1):
 
 
 def test_the_first_failure_is_blamed():
-    error = reports.failure({0: raised("KeyError", "late", 2.0, line=5), 1: raised("ValueError", "early", 1.0)})
+    error = failures.first_failure({0: raised("KeyError", "late", 2.0, line=5), 1: raised("ValueError", "early", 1.0)})
     assert (error.rank, error.error_type) == (1, "ValueError")
     assert "Rank 0 raised KeyError: late" in str(error)
 
@@ -180,17 +180,17 @@ def test_the_first_failure_is_blamed():
 @pytest.mark.parametrize("text", ["Connection closed by peer", "ncclRemoteError: remote process exited"])
 def test_a_lost_connection_is_never_the_cause(text):
     echo = raised("RuntimeError", text, 1.0)
-    assert reports.failure({0: echo, 1: Died(-9, [], "")}).rank == 1
-    assert reports.failure({0: echo, 1: raised("ValueError", "real", 2.0)}).rank == 1
-    assert reports.failure({0: Died(-6, [], text), 1: Died(-11, [], "")}).rank == 1
-    assert reports.failure({0: echo}).rank == 0
+    assert failures.first_failure({0: echo, 1: Died(-9, [], "")}).rank == 1
+    assert failures.first_failure({0: echo, 1: raised("ValueError", "real", 2.0)}).rank == 1
+    assert failures.first_failure({0: Died(-6, [], text), 1: Died(-11, [], "")}).rank == 1
+    assert failures.first_failure({0: echo}).rank == 0
 
 
 def test_a_gpu_that_never_finishes_is_told_from_a_stuck_line():
     from coursekit.runtime import worker
 
     frames = [Frame(worker.__file__, 1, worker._finish_gpu_work.__name__), Frame(torch.__file__, 1, "synchronize")]
-    text = str(reports.stuck({0: frames, 1: []}, [], 5))
+    text = str(failures.stuck({0: frames, 1: []}, [], 5))
     assert "Rank 0 reached the end of the function, but" in text
     assert "Rank 1 gave no position" in text
 

@@ -10,11 +10,10 @@ from hypothesis import strategies as st
 from coursekit import collectives, runtime
 from coursekit.errors import InputError
 from coursekit.runtime import rank as inside
-from coursekit.runtime import sweeping
-from coursekit.runtime.benchmark import operations, values
-from coursekit.runtime.benchmark.cases import DATA_TYPES, REDUCTIONS, UNCHECKED_IN_PLACE, Case
-from coursekit.runtime.benchmark.measuring import count_wrong, measure_row, measure_steadily
-from coursekit.runtime.benchmark.request import parse_request
+from coursekit.runtime.benchmark import operations, timing
+from coursekit.runtime.benchmark.cases import DATA_TYPES, REDUCTIONS, UNCHECKED_IN_PLACE, BenchCase, parse_request
+from coursekit.runtime.benchmark.operations import count_wrong
+from coursekit.runtime.benchmark.timing import measure_row, measure_steadily
 
 
 def test_time_op_gives_every_rank_the_slowest_ranks_time():
@@ -64,7 +63,7 @@ def test_bfloat16_is_used_only_on_gpus_that_have_it(capability, dtype, monkeypat
 def check_every_collective(rank, size, data_type):
     ranks = dist.get_world_size()
     cases = [
-        Case(collective=name, requested_size=size, ranks=ranks, data_type=data_type, root=ranks - 1)
+        BenchCase(collective=name, requested_size=size, ranks=ranks, data_type=data_type, root=ranks - 1)
         for name in collectives.COLLECTIVES
     ]
     return [measure_row(rank, case, 0, 1, 1) for case in cases]
@@ -102,7 +101,7 @@ def test_every_reduction_gives_the_right_values():
 @pytest.mark.parametrize("collective", collectives.COLLECTIVES)
 def test_the_check_notices_a_missing_call_one_bad_element_and_shifted_data(collective):
     def step(rank):
-        case = Case(collective=collective, requested_size=40_000, ranks=2)
+        case = BenchCase(collective=collective, requested_size=40_000, ranks=2)
         operation = operations.build(case, rank, in_place=False)
         spans = [span.memory for span in operation.outputs]
 
@@ -125,15 +124,15 @@ def test_the_check_notices_a_missing_call_one_bad_element_and_shifted_data(colle
 
 @given(ranks=st.integers(1, 300), reduction=st.sampled_from(list(REDUCTIONS)), seed=st.integers(0, 5))
 def test_results_are_exact_in_the_narrowest_types_on_any_number_of_ranks(ranks, reduction, seed):
-    tiles = values.tiles(ranks, reduction, seed)
-    result = values.reduced(tiles, "sum" if reduction == "avg" else reduction)
+    tiles = operations.tiles(ranks, reduction, seed)
+    result = operations.reduced(tiles, "sum" if reduction == "avg" else reduction)
     assert tiles.min() >= 0
     assert 1 <= result.min() <= result.max() <= 127
 
 
 @given(size=st.integers(0, 2**34), ranks=st.integers(1, 100), data_type=st.sampled_from(list(DATA_TYPES)))
 def test_shares_are_rounded_down_to_sixteen_bytes(size, ranks, data_type):
-    case = Case(collective="all_gather", requested_size=size, ranks=ranks, data_type=data_type)
+    case = BenchCase(collective="all_gather", requested_size=size, ranks=ranks, data_type=data_type)
     assert case.size % (16 * ranks) == 0
     assert size - 16 * ranks < case.size == case.count * ranks * DATA_TYPES[data_type].bytes <= size
 
@@ -160,7 +159,7 @@ def test_a_sweep_refuses_wrong_values(monkeypatch):
         with mock.patch.object(operations, "_reduce_op", lambda case: dist.ReduceOp.MAX):
             return measure_steadily(rank, *args)
 
-    monkeypatch.setattr(sweeping, "measure_steadily", with_a_broken_all_reduce)
+    monkeypatch.setattr(timing, "measure_steadily", with_a_broken_all_reduce)
     with pytest.raises(runtime.RunError, match="all_reduce of 4 KiB gave 2,048 wrong values"):
         runtime.sweep("all_reduce", [4096], ranks=2, rounds=1)
 

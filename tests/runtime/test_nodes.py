@@ -12,10 +12,10 @@ from stand_ins import FULL_SHM, nccl_fails, nccl_warns, peer_to_peer_hangs, stan
 
 from coursekit import runtime
 from coursekit.provenance import Origin
-from coursekit.runtime import pool, trial
-from coursekit.runtime.doctor.examination import examine
+from coursekit.runtime import detection, pool
+from coursekit.runtime.config import make_config
+from coursekit.runtime.doctor import examine
 from coursekit.runtime.messages import encode
-from coursekit.runtime.plans import make_plan
 from coursekit.units import GiB, MiB
 
 
@@ -62,14 +62,14 @@ def test_a_peer_to_peer_hang_is_waited_for_once_and_every_result_says_what_was_d
 
 
 def test_a_node_that_is_slow_to_start_once_keeps_its_peer_to_peer(monkeypatch):
-    attempt = trial.attempt
+    attempt = detection.attempt
 
     def cold_then_warm(*arguments):
-        monkeypatch.setattr(trial, "START_SECONDS", starts.pop())
+        monkeypatch.setattr(detection, "START_SECONDS", starts.pop())
         return attempt(*arguments)
 
     starts = [60, 0]
-    monkeypatch.setattr(trial, "attempt", cold_then_warm)
+    monkeypatch.setattr(detection, "attempt", cold_then_warm)
     with standing_in("2 x T4") as started:
         assert (runtime.machine().origin, runtime.machine().workaround) == (Origin.NCCL, "")
     assert [settings.get("NCCL_P2P_DISABLE") for settings in started] == [None, None]
@@ -178,16 +178,16 @@ def test_an_experiment_says_when_there_are_too_few_ranks(capsys):
 
 
 def test_a_slow_start_is_told_from_a_first_transfer_that_hangs(monkeypatch):
-    plan = make_plan(Origin.GLOO, 2, inherited={}, env={"TRIAL": 1})
+    config = make_config(Origin.GLOO, 2, inherited={}, env={"TRIAL": 1})
     with pytest.raises(runtime.MachineError, match="could not start: they had not connected after 0 s"):
-        pool.pool().call(plan, print, timeout=60, start_timeout=0)
+        pool.pool().call(config, print, timeout=60, start_timeout=0)
     # Ranks that are never told to make their first call seem to hang in it.
     monkeypatch.setattr(pool, "FIRST_CALL_SECONDS", 0.2)
     monkeypatch.setattr("coursekit.runtime.group.encode", lambda sent: b"" if sent is None else encode(sent))
     with pytest.raises(runtime.MachineError, match=r"their first all-reduce had not finished after 0\.2 s"):
-        pool.pool().call(plan, print, timeout=0.1)
+        pool.pool().call(config, print, timeout=0.1)
     monkeypatch.undo()
-    assert trial.attempt(pool.pool(), plan, dict(os.environ)) is None
+    assert detection.attempt(pool.pool(), config, dict(os.environ)) is None
 
 
 def test_ranks_that_are_ended_leave_nothing_of_nccls_in_shared_memory():
@@ -206,5 +206,5 @@ def test_ranks_that_are_ended_leave_nothing_of_nccls_in_shared_memory():
 
 @pytest.mark.parametrize("variable", ["RCCL_MSCCL_ENABLE", "HSA_NO_SCRATCH_RECLAIM", "ROCR_VISIBLE_DEVICES"])
 def test_amds_variables_need_new_ranks(variable):
-    plans = {make_plan(Origin.NCCL, 2, (0, 1), inherited={variable: value}) for value in "01"}
+    plans = {make_config(Origin.NCCL, 2, (0, 1), inherited={variable: value}) for value in "01"}
     assert len(plans) == 2

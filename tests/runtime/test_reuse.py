@@ -57,7 +57,7 @@ def test_idle_groups_are_stopped(monkeypatch, wait_until):
     before = pids()
     pool.pool()._idle_timer.cancel()
     monkeypatch.setattr(pool, "IDLE_SECONDS", 0.3)
-    pool.pool()._stop_idle_groups()
+    pool.pool()._on_idle_timer()
     wait_until(lambda: all_gone(before) and not pool.pool()._idle_timer)
 
 

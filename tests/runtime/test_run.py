@@ -12,7 +12,6 @@ import torch.distributed as dist
 
 from coursekit import runtime
 from coursekit.errors import InputError
-from coursekit.runtime import capture
 
 SCALE = 10
 
@@ -127,7 +126,7 @@ def test_rank_zero_is_shown_while_it_runs(tmp_path, monkeypatch):
 
 def test_endless_output_is_cut_short(capsys):
     (output,) = runtime.run(lambda rank: [print("x" * 9999) for _ in range(300)], ranks=1).output
-    assert len(output) < capture.MOST_CHARACTERS + 100
+    assert len(output) < output.MOST_CHARACTERS + 100
     assert "output stops here" in capsys.readouterr().out
 
 

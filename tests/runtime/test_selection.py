@@ -12,24 +12,25 @@ from coursekit import runtime
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
 from coursekit.runtime import detection, hardware
-from coursekit.runtime.benchmark.torchrun import Offer, agree
-from coursekit.runtime.gpu_advice import Advice
-from coursekit.runtime.hardware import Gpu, TorchFacts
-from coursekit.runtime.plans import make_plan
-from coursekit.runtime.selection import Trial, Wishes, choose, place, read_wishes
+from coursekit.runtime.backend import Preferences, Trial, allocate, choose, read_preferences
+from coursekit.runtime.benchmark.ranks import Offer, agree
+from coursekit.runtime.config import make_config
+from coursekit.runtime.hardware import Advice, GpuFacts, TorchFacts
 from coursekit.units import GiB, MiB
 
 
 def with_gpus(count, name="NVIDIA H100", free=78 * GiB, broken=(), first=0):
     indices = range(first, first + count)
-    gpus = tuple(Gpu(index, name, (9, 0), free, "no kernel image" * (index in broken)) for index in indices)
+    gpus = tuple(GpuFacts(index, name, (9, 0), free, "no kernel image" * (index in broken)) for index in indices)
     return TorchFacts("2.13.0", "13.0", "2.29.7", gpus=gpus)
 
 
 def chosen(torch, backend="auto", ranks=None, cores=8, failure=""):
     trial, none = Trial(Advice(failure) if failure else None), Advice("there is none")
-    wishes = Wishes(backend, ranks)
-    return choose(wishes, torch, cores=cores, cpu="a CPU", why_no_gpu=lambda: none, try_nccl=lambda placement: trial)
+    preferences = Preferences(backend, ranks)
+    return choose(
+        preferences, torch, cores=cores, cpu="a CPU", why_no_gpu=lambda: none, try_nccl=lambda allocation: trial
+    )
 
 
 def test_a_sweep_that_falls_back_to_the_cpu_keeps_to_the_cpus_sizes(monkeypatch):
@@ -43,7 +44,7 @@ def test_a_node_uses_every_gpu_and_gigabyte_buffers():
     assert (machine.origin, machine.ranks, machine.max_size, machine.fallback) == (Origin.NCCL, 8, 4 * GiB, "")
     assert machine.description == "8 × NVIDIA H100, torch 2.13.0, NCCL 2.29.7"
     assert machine.pick(cpu=1, gpu=2) == 2
-    assert [place(machine, ranks).gpus for ranks in (1, 3, None)] == [(0,), (0, 1, 2), tuple(range(8))]
+    assert [allocate(machine, ranks).gpus for ranks in (1, 3, None)] == [(0,), (0, 1, 2), tuple(range(8))]
 
 
 def test_small_gpus_get_smaller_buffers():
@@ -51,23 +52,23 @@ def test_small_gpus_get_smaller_buffers():
 
 
 def test_a_gpu_that_cannot_run_kernels_is_left_out():
-    assert place(chosen(with_gpus(3, broken=[0])), None).gpus == (1, 2)
+    assert allocate(chosen(with_gpus(3, broken=[0])), None).gpus == (1, 2)
 
 
 def test_one_gpu_is_shared_by_two_ranks():
     machine = chosen(with_gpus(1))
     assert (machine.origin, machine.ranks, machine.max_size) == (Origin.NCCL_SHARED_GPU, 2, 64 * MiB)
     assert "say nothing about a link" in repr(machine)
-    assert place(machine, 2)[:3] == (Origin.NCCL_SHARED_GPU, 2, (0, 0))
-    assert place(machine, 1)[:3] == (Origin.NCCL, 1, (0,))
+    assert allocate(machine, 2)[:3] == (Origin.NCCL_SHARED_GPU, 2, (0, 0))
+    assert allocate(machine, 1)[:3] == (Origin.NCCL, 1, (0,))
     assert chosen(with_gpus(1), ranks=1).origin is Origin.NCCL
 
 
 def test_more_than_two_ranks_share_a_gpu_only_where_nccl_is_required():
     assert chosen(with_gpus(1), ranks=4).origin is Origin.GLOO
     machine = chosen(with_gpus(1), "nccl", ranks=4)
-    assert [place(machine, ranks).gpus for ranks in (None, 3, 1)] == [(0, 0, 0, 0), (0, 0, 0), (0,)]
-    assert place(machine, 3).origin is machine.origin is Origin.NCCL_SHARED_GPU
+    assert [allocate(machine, ranks).gpus for ranks in (None, 3, 1)] == [(0, 0, 0, 0), (0, 0, 0), (0,)]
+    assert allocate(machine, 3).origin is machine.origin is Origin.NCCL_SHARED_GPU
 
 
 @pytest.mark.parametrize(
@@ -89,11 +90,11 @@ def test_a_fall_back_says_why_and_is_an_error_where_nccl_is_required(torch, opti
 
 
 def test_a_run_with_more_ranks_than_gpus_goes_to_the_cpu_unless_nccl_is_required():
-    placement = place(chosen(with_gpus(2)), 3)
-    assert placement[:4] == (Origin.GLOO, 3, (), "a CPU, torch 2.13.0")
-    assert "need 3 GPUs" in placement.fallback
+    allocation = allocate(chosen(with_gpus(2)), 3)
+    assert allocation[:4] == (Origin.GLOO, 3, (), "a CPU, torch 2.13.0")
+    assert "need 3 GPUs" in allocation.fallback
     with pytest.raises(InputError, match="need 3 GPUs"):
-        place(chosen(with_gpus(2), "nccl"), 3)
+        allocate(chosen(with_gpus(2), "nccl"), 3)
 
 
 def test_cpu_ranks_follow_the_cores():
@@ -111,20 +112,20 @@ def test_sizes_rise_to_the_largest(free, factor):
 
 
 def test_variables_are_read_leniently_and_refused_by_name():
-    assert read_wishes({"COURSEKIT_BACKEND": " NCCL", "COURSEKIT_RANKS": "4 "}) == ("nccl", 4)
-    assert read_wishes({"COURSEKIT_BACKEND": "", "COURSEKIT_RANKS": ""}) == ("auto", None)
+    assert read_preferences({"COURSEKIT_BACKEND": " NCCL", "COURSEKIT_RANKS": "4 "}) == ("nccl", 4)
+    assert read_preferences({"COURSEKIT_BACKEND": "", "COURSEKIT_RANKS": ""}) == ("auto", None)
     for name, value in [("COURSEKIT_BACKEND", "mpi"), *(("COURSEKIT_RANKS", text) for text in ("0", "two", "999"))]:
         with pytest.raises(InputError, match=name):
-            read_wishes({name: value})
+            read_preferences({name: value})
 
 
 def test_nccl_ranks_are_private_logged_and_configurable():
     inherited = {"NCCL_SOCKET_IFNAME": "eth0", "NCCL_ALGO": "Ring", "NCCL_COMM_ID": "node:1234", "HOME": "/home"}
-    settings = make_plan(Origin.NCCL, 2, (4, 5), inherited=inherited, env={"NCCL_ALGO": "Tree"}, platform="linux")
+    settings = make_config(Origin.NCCL, 2, (4, 5), inherited=inherited, env={"NCCL_ALGO": "Tree"}, platform="linux")
     wanted = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_RAS_ENABLE": "0", "NCCL_DEBUG": "INFO", "NCCL_ALGO": "Tree"}
     assert settings.rank_settings(1).items() >= (wanted | {"RANK": "1", "LOCAL_RANK": "5"}).items()
     assert not {"NCCL_COMM_ID", "NCCL_HOSTID", "NCCL_P2P_DISABLE"} & settings.rank_settings(1).keys()
-    assert dict(make_plan(Origin.GLOO, 2, inherited={}, platform="darwin").settings)["GLOO_SOCKET_IFNAME"] == "lo0"
+    assert dict(make_config(Origin.GLOO, 2, inherited={}, platform="darwin").settings)["GLOO_SOCKET_IFNAME"] == "lo0"
 
 
 @pytest.mark.parametrize(
@@ -136,16 +137,16 @@ def test_nccl_ranks_are_private_logged_and_configurable():
     ],
 )
 def test_what_the_user_has_exported_never_loses_the_log(exported, level, subsystems):
-    settings = dict(make_plan(Origin.NCCL, 2, (0, 1), inherited=exported).settings)
+    settings = dict(make_config(Origin.NCCL, 2, (0, 1), inherited=exported).settings)
     assert (settings["NCCL_DEBUG"], settings.get("NCCL_DEBUG_SUBSYS")) == (level, subsystems)
-    assert ("NCCL_DEBUG", "WARN") in make_plan(
+    assert ("NCCL_DEBUG", "WARN") in make_config(
         Origin.NCCL, 2, (0, 1), inherited={}, env={"NCCL_DEBUG": "WARN"}
     ).settings
 
 
 def test_ranks_on_one_gpu_claim_different_hosts_and_agree_on_the_rest():
-    plan = make_plan(Origin.NCCL_SHARED_GPU, 2, (0, 0), inherited={})
-    first, second = plan.rank_settings(0), plan.rank_settings(1)
+    config = make_config(Origin.NCCL_SHARED_GPU, 2, (0, 0), inherited={})
+    first, second = config.rank_settings(0), config.rank_settings(1)
     assert {name for name in first if first[name] != second[name]} == {"NCCL_HOSTID", "RANK"}
     assert [first[f"NCCL_{name}"] for name in ("P2P_DISABLE", "SHM_DISABLE", "IB_DISABLE", "NVLS_ENABLE")] == list(
         "1110"

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from slurm_cluster import two_node_slurm
 
 from coursekit import fabric, runtime
-from coursekit.runtime.doctor.examination import examine
+from coursekit.runtime.doctor import examine
 
 pytestmark = [pytest.mark.slurm, pytest.mark.root, pytest.mark.slow]
 TWO_NODES = "--nodes=2 --gpus-per-node=2"

@@ -10,16 +10,16 @@ from hypothesis import strategies as st
 from coursekit import runtime
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
-from coursekit.runtime.doctor.examination import examine
-from coursekit.runtime.hardware import Gpu, TorchFacts
-from coursekit.runtime.plans import inheritable, make_plan, spread
-from coursekit.runtime.selection import Trial, Wishes, choose, place
-from coursekit.runtime.slurm.setting import read_setting
+from coursekit.runtime.backend import Preferences, Trial, allocate, choose
+from coursekit.runtime.config import inheritable, make_config, spread
+from coursekit.runtime.doctor import examine
+from coursekit.runtime.hardware import GpuFacts, TorchFacts
+from coursekit.runtime.slurm.job import read_slurm_options
 from coursekit.units import GiB
 
 
 def read(text):
-    return read_setting({"COURSEKIT_SLURM": text})
+    return read_slurm_options({"COURSEKIT_SLURM": text})
 
 
 def test_it_is_a_switch_or_sbatchs_options():
@@ -92,12 +92,14 @@ def test_ranks_are_spread_evenly_with_neighbours_together(ranks, nodes):
 
 
 def test_gpu_ranks_on_two_nodes_use_their_own_nodes_gpus_and_network():
-    gpus = tuple(Gpu(index, "NVIDIA H100", (9, 0), 78 * GiB) for index in (0, 1, 2, 3) * 2)
+    gpus = tuple(GpuFacts(index, "NVIDIA H100", (9, 0), 78 * GiB) for index in (0, 1, 2, 3) * 2)
     torch = TorchFacts("2.13.0", "13.0", "2.29.7", gpus=gpus)
-    machine = choose(Wishes(), torch, cores=8, cpu="", why_no_gpu=str, try_nccl=lambda placement: Trial(), nodes=2)
-    assert [place(machine, ranks).gpus for ranks in (None, 3, 2)] == [(0, 1, 2, 3) * 2, (0, 1, 0), (0, 0)]
+    machine = choose(
+        Preferences(), torch, cores=8, cpu="", why_no_gpu=str, try_nccl=lambda allocation: Trial(), nodes=2
+    )
+    assert [allocate(machine, ranks).gpus for ranks in (None, 3, 2)] == [(0, 1, 2, 3) * 2, (0, 1, 0), (0, 0)]
     caller = {"NCCL_SOCKET_IFNAME": "ib0", "CUDA_VISIBLE_DEVICES": "7", "SLURM_JOB_ID": "1"}
-    plan = make_plan(Origin.NCCL, 3, (0, 1, 0), inherited=inheritable(caller, remote=True), nodes=2)
-    last = plan.rank_settings(2)
+    config = make_config(Origin.NCCL, 3, (0, 1, 0), inherited=inheritable(caller, remote=True), nodes=2)
+    last = config.rank_settings(2)
     assert (last["NCCL_SOCKET_IFNAME"], last["LOCAL_RANK"], last["LOCAL_WORLD_SIZE"]) == ("ib0", "0", "1")
     assert not {"CUDA_VISIBLE_DEVICES", "SLURM_JOB_ID", "NCCL_HOSTID"} & last.keys()

@@ -9,7 +9,7 @@ import psutil
 import pytest
 
 from coursekit import collectives
-from coursekit.runtime import interfaces
+from coursekit.runtime import hardware
 
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
@@ -71,6 +71,6 @@ def test_a_node_that_reaches_the_rendezvous_through_loopback_still_offers_its_ne
     addresses = {"lo": "127.0.0.1", "eth1": "192.0.2.1"}
     bound = {name: [SimpleNamespace(address=address)] for name, address in addresses.items()}
     monkeypatch.setattr(psutil, "net_if_addrs", lambda: bound)
-    monkeypatch.setattr(interfaces, "own_address", {"192.0.2.2": "192.0.2.1"}.get)
-    assert interfaces.interface_towards(["127.0.0.1", "192.0.2.2"], "127.0.0.1") == "eth1"
-    assert interfaces.interface_towards(["127.0.0.1", "127.0.0.1"], "127.0.0.1") == "lo"
+    monkeypatch.setattr(hardware, "own_address", {"192.0.2.2": "192.0.2.1"}.get)
+    assert hardware.interface_towards(["127.0.0.1", "192.0.2.2"], "127.0.0.1") == "eth1"
+    assert hardware.interface_towards(["127.0.0.1", "127.0.0.1"], "127.0.0.1") == "lo"

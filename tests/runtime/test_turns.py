@@ -19,11 +19,10 @@ from processes import all_gone
 from coursekit import runtime
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
-from coursekit.runtime.doctor.examination import examine
-from coursekit.runtime.plans import Plan
-from coursekit.runtime.turns import claims, taking
-from coursekit.runtime.turns.claims import Card, Claim, claim_for, physical_gpus
-from coursekit.runtime.turns.tickets import Queues
+from coursekit.runtime import turns
+from coursekit.runtime.config import GroupConfig
+from coursekit.runtime.doctor import examine
+from coursekit.runtime.turns import Card, Claim, GpuQueues, claim_for, physical_gpus
 
 CARDS = [Card("NVIDIA H100 80GB HBM3", f"GPU-{letter * 8}") for letter in "abcd"]
 A, B, C, D = (card.uuid for card in CARDS)
@@ -33,16 +32,16 @@ RIVAL = """
 import os, signal, sys, threading
 signal.alarm(180)  # so that a test fails, and does not hang
 from coursekit.provenance import Origin
-from coursekit.runtime.plans import Plan
-from coursekit.runtime.turns import claims, taking, tickets
+from coursekit.runtime.config import GroupConfig
+from coursekit.runtime import turns
 import psutil
 gpus = tuple(range(len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))))
-claim, lock = claims.claim_for(Plan(Origin.NCCL, len(gpus), gpus), os.environ), threading.RLock()
+claim, lock = turns.claim_for(GroupConfig(Origin.NCCL, len(gpus), gpus), os.environ), threading.RLock()
 if user := int(sys.argv[1]):
     os.umask(0o077)
     os.setgid(user)
     os.setuid(user)
-with lock, taking.Turns(lock, lambda: None).during(claim):
+with lock, turns.Turns(lock, lambda: None).during(claim):
     print("served", flush=True)
     if sys.stdin.readline() == "fork\\n":
         if os.fork():
@@ -58,7 +57,7 @@ def queue(tmp_path, monkeypatch):
     (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{listing}  MIG 1g.10gb Device 0: (UUID: MIG-1)\n'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.setattr(claims, "list_cards", claims.list_cards.__wrapped__)
+    monkeypatch.setattr(turns, "list_cards", turns.list_cards.__wrapped__)
     for name in ("COURSEKIT_TURNS", "CUDA_VISIBLE_DEVICES"):
         monkeypatch.delenv(name, raising=False)
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
@@ -69,7 +68,7 @@ def queue(tmp_path, monkeypatch):
 
 def in_queue(file, gpu=A):
     """Who is there. This would drop a turn that the test's own process held."""
-    with contextlib.closing(Queues(file, [gpu])) as queues:
+    with contextlib.closing(GpuQueues(file, [gpu])) as queues:
         return queues.ahead()
 
 
@@ -194,9 +193,13 @@ def test_learners_who_split_the_gpus_claim_none_in_common(order, cut):
 
 
 def test_only_runs_on_gpus_queue_by_default(queue):
-    nccl, gloo, emulated = Plan(Origin.NCCL, 2, (0, 1)), Plan(Origin.GLOO, 2), Plan(Origin.EMULATED, 2)
+    nccl, gloo, emulated = (
+        GroupConfig(Origin.NCCL, 2, (0, 1)),
+        GroupConfig(Origin.GLOO, 2),
+        GroupConfig(Origin.EMULATED, 2),
+    )
     assert claim_for(nccl, os.environ) == (queue, {A, B})
-    assert claim_for(Plan(None, 1), os.environ, probing=True).gpus == {A, B, C, D}
+    assert claim_for(GroupConfig(None, 1), os.environ, probing=True).gpus == {A, B, C, D}
     assert claim_for(gloo, os.environ) is None
     assert claim_for(nccl, {"COURSEKIT_TURNS": " OFF"}) is None
     assert claim_for(emulated, {"COURSEKIT_TURNS": "always"}) is None
@@ -206,18 +209,18 @@ def test_only_runs_on_gpus_queue_by_default(queue):
 
 def test_quick_calls_share_a_turn_until_its_limit(rival, queue, monkeypatch):
     lock, claim, vacated = threading.RLock(), Claim(queue, frozenset([A])), []
-    turns = taking.Turns(lock, lambda: vacated.append(True))
+    mine = turns.Turns(lock, lambda: vacated.append(True))
     with lock:
-        with turns.during(claim):
+        with mine.during(claim):
             waiter = told(rival(), "1 ahead of you")
-        with turns.during(claim):
+        with mine.during(claim):
             assert not vacated
-        monkeypatch.setattr(taking, "SHARE_SECONDS", 0)
+        monkeypatch.setattr(turns, "SHARE_SECONDS", 0)
         print(file=waiter.stdin, flush=True)
-        with turns.during(claim):
+        with mine.during(claim):
             assert vacated
             served(waiter)
-        turns.leave()
+        mine.leave()
 
 
 @pytest.fixture
@@ -242,7 +245,7 @@ def test_a_run_waits_without_losing_time_and_then_gives_way(queued_gloo, rival, 
     assert time.monotonic() - began > 5
     assert f"waiting for the GPUs: 1 ahead of you; first is {USER} (process {holder.pid})" in capsys.readouterr().err
 
-    time.sleep(3 * taking.GAP_SECONDS)
+    time.sleep(3 * turns.GAP_SECONDS)
     assert list(runtime.run(lambda rank: os.getpid(), ranks=2)) == ranks  # kept, since nobody else wants the GPUs
     newcomer = served(rival())
     wait_until(lambda: all_gone(ranks))
@@ -257,7 +260,7 @@ def test_a_failed_run_and_an_interrupted_wait_hold_nobody_up(queued_gloo, rival,
     def interrupt(pid):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(taking, "name_first", interrupt)
+    monkeypatch.setattr(turns, "name_first", interrupt)
     with pytest.raises(KeyboardInterrupt):
         runtime.run(print, ranks=2)
     told(rival(), f"1 ahead of you; first is {USER} (process {holder.pid})")

@@ -1,5 +1,6 @@
-"""A rank's side of the conversation with the referee, and its modelled clock."""
+"""A rank's side of the conversation with the coordinator: its modelled clock, and the handles of its calls."""
 
+import dis
 import os
 import socket
 import sys
@@ -16,26 +17,28 @@ from types import FrameType
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
-from coursekit.runtime.emulation import guards
-from coursekit.runtime.emulation.protocol import MEETING, WORLD, Answer, Report, Request
-from coursekit.runtime.frames import Frame, is_library
+from coursekit.runtime.emulation.rules import MEETING, WORLD, Answer, CallRequest, NcclRuleError, Report
+from coursekit.runtime.emulation.tensors import release
+from coursekit.runtime.errors import Frame, is_library
 from coursekit.runtime.messages import receive, send
 
 # Starts moving the data of one part of a call, and returns gloo's handles for whatever is still under way.
 Move = Callable[[], Sequence[Any] | None]
 
 _HERE = f"{Path(__file__).parent}/"
-_FRONT_DOORS = ("/distributed_c10d.py", "/installing.py")
-_PASSAGES = (*_FRONT_DOORS, "/c10d_logger.py", "/torch/overrides.py", "/torch/utils/_device.py")
+_FRONT_DOOR = "/distributed_c10d.py"
+_PASSAGES = (_FRONT_DOOR, "/c10d_logger.py", "/torch/overrides.py", "/torch/utils/_device.py")
 _SHORTEST_SLEEP = 1e-4
+_UNPACK = dis.opmap["UNPACK_SEQUENCE"]
 
 
 @dataclass
 class Pending:
     """A call that its rank has not yet waited for."""
 
-    request: Request
+    request: CallRequest
     moves: Sequence[Move]
     end: float | None = None
     value: float = 0.0
@@ -57,14 +60,14 @@ class Client:
     def begin_call(self) -> None:
         self.clock = 0.0
         self._count = 0
-        self._unreported: list[Request] = []
+        self._unreported: list[CallRequest] = []
         self._awaited: list[int] = []
         self._cpu_marks = {threading.get_ident(): time.thread_time()}
 
     def end_call(self) -> None:
         for pending in list(self.pending.values()):
             if pending.request.by_learner:
-                self._consult(never_awaited=pending.request)  # the referee ends the run
+                self._consult(never_awaited=pending.request)  # the coordinator ends the run
             self.wait(pending)
 
     @contextmanager
@@ -96,10 +99,10 @@ class Client:
             return self.clock if self.paced else time.perf_counter()
 
     def post(self, kind: str, group: str, members: tuple[int, ...], moves: Sequence[Move], **details: Any) -> Pending:
-        """The referee hears of it at the next wait. That is soon enough, since it carries its own time."""
+        """The coordinator hears of it at the next wait. That is soon enough, since it carries its own time."""
         self._count += 1
         after, self._awaited = tuple(self._awaited), []
-        request = Request(self.rank, self._count, kind, group, members, self.clock, after, *_call_site(), **details)
+        request = CallRequest(self.rank, self._count, kind, group, members, self.clock, after, *_call_site(), **details)
         self._unreported.append(request)
         pending = self.pending[request.number] = Pending(request, moves)
         return pending
@@ -116,7 +119,7 @@ class Client:
             self.clock = max(self.clock, pending.end)
             self._awaited.append(number)
             del self.pending[number]
-            guards.release(number)
+            release(number)
 
     def has_ended(self, pending: Pending) -> bool:
         began = time.thread_time()
@@ -166,10 +169,97 @@ def _call_site() -> tuple[tuple[Frame, ...], bool]:
     frame: FrameType | None = sys._getframe(1)
     while frame:
         file = frame.f_code.co_filename
-        entered = entered or file.endswith(_FRONT_DOORS)
+        entered = entered or file.endswith(_FRONT_DOOR) or frame.f_code.co_name == "batch_isend_irecv"
         if entered and by_learner is None and not (file.endswith(_PASSAGES) or file.startswith(_HERE)):
             by_learner = not is_library(file)
         if not is_library(file):
             frames.append(Frame(file, frame.f_lineno or 0, frame.f_code.co_name))
         frame = frame.f_back
     return tuple(reversed(frames)), bool(by_learner)
+
+
+class Handle(dist.Work):
+    def __init__(self, client: Client, calls: Sequence[Pending], outputs: Sequence[torch.Tensor]) -> None:
+        super().__init__()
+        self._client, self.calls, self._outputs = client, calls, list(outputs)
+
+    def wait(self, timeout: object = None) -> bool:
+        for call in self.calls:
+            self._client.wait(call)
+        return True
+
+    def is_completed(self) -> bool:
+        return all(map(self._client.has_ended, self.calls)) and self.wait()
+
+    def is_success(self) -> bool:
+        return True
+
+    def result(self) -> list[torch.Tensor]:
+        self.wait()
+        return self._outputs
+
+    def get_future(self) -> "Promise":
+        return Promise(self.result)
+
+
+class Promise(torch.futures.Future[Any]):
+    """DDP waits for its futures in C++, out of sight, when the backward pass ends. So they are settled just before."""
+
+    def __init__(self, produce: Callable[[], Any]) -> None:
+        super().__init__()
+        self._produce: Callable[[], Any] | None = produce
+        if torch._C._current_autograd_node() is None:
+            self._settle()
+        else:
+            torch.autograd.Variable._execution_engine.queue_callback(self._settle)
+
+    def _settle(self) -> None:
+        produce, self._produce = self._produce, None
+        if produce:
+            self.set_result(produce())
+
+    def wait(self) -> Any:
+        self._settle()
+        return super().wait()
+
+    def value(self) -> Any:
+        return self.wait()
+
+    def then(self, callback: Callable[[Any], Any]) -> "Promise":
+        def produce() -> Any:
+            self._settle()
+            return callback(self)
+
+        return Promise(produce)
+
+
+class BatchHandles(list[Handle]):
+    """One handle for a whole batch, as on NCCL. gloo returns one for each operation."""
+
+    def __init__(self, handle: Handle, operations: int) -> None:
+        super().__init__([handle])
+        self._operations = operations
+        self._counted = False
+
+    def __len__(self) -> int:
+        self._counted = True  # a loop over range(len(handles)) is right on every backend
+        return super().__len__()
+
+    def __getitem__(self, index: Any) -> Any:
+        in_a_loop = self._counted and index == 0
+        if not (isinstance(index, slice) or in_a_loop or (self._operations == 1 and index in (0, -1))):
+            self._refuse("indexes")
+        return super().__getitem__(index)
+
+    def __iter__(self) -> Iterator[Handle]:
+        caller = sys._getframe(1)
+        if self._operations > 1 and caller.f_code.co_code[caller.f_lasti] == _UNPACK:
+            self._refuse("unpacks")
+        return super().__iter__()
+
+    def _refuse(self, verb: str) -> None:
+        if not is_library(sys._getframe(2).f_code.co_filename):
+            raise NcclRuleError(
+                f"this line {verb} the handles of batch_isend_irecv. gloo returns one for each operation, but NCCL "
+                "returns one for the whole batch. Wait for them all: `for handle in handles: handle.wait()`."
+            )

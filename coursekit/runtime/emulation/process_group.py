@@ -1,14 +1,22 @@
 """The torch process group of emulated and strict ranks. Its method names and arguments are torch's."""
 
+import socket
+import time
 from collections.abc import Callable, Sequence
+from datetime import timedelta
 from functools import partial, wraps
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.distributed import distributed_c10d
 
-from coursekit.runtime.emulation import guards
-from coursekit.runtime.emulation.arguments import (
+from coursekit.runtime.emulation.client import BatchHandles, Client, Handle
+from coursekit.runtime.emulation.rules import BATCH, SINGLE, WORLD, CallTerms, Message, NcclRuleError
+from coursekit.runtime.emulation.tensors import (
+    Mover,
+    claim,
     dtype_name,
     flat,
     reduction_of,
@@ -16,29 +24,27 @@ from coursekit.runtime.emulation.arguments import (
     require_no_tag,
     split_rows,
 )
-from coursekit.runtime.emulation.client import Client
-from coursekit.runtime.emulation.handles import Handle
-from coursekit.runtime.emulation.movement import Mover
-from coursekit.runtime.emulation.named_group import NamedGroup
-from coursekit.runtime.emulation.protocol import BATCH, SINGLE, Message, NcclRuleError, Terms
+from coursekit.runtime.rank import calm_scheduling
 
+_ProcessGroup: Any = dist.ProcessGroup  # its stubs differ between the supported versions of torch
 Tensors = Sequence[Tensor]
 Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def _untimed(method: Method) -> Method:
     @wraps(method)
-    def wrapper(self: "RefereedGroup", *args: Any, **kwargs: Any) -> Any:
+    def wrapper(self: "CoordinatedGroup", *args: Any, **kwargs: Any) -> Any:
         with self._client.off_the_clock():
             return method(self, *args, **kwargs)
 
     return cast(Method, wrapper)
 
 
-class RefereedGroup(NamedGroup):
+class CoordinatedGroup(_ProcessGroup):  # type: ignore[misc]
     def __init__(self, client: Client, gloo: Any, key: str, members: tuple[int, ...], backend: str) -> None:
         self._place, self._ranks = members.index(client.rank), len(members)
-        super().__init__(self._place, self._ranks, backend)
+        super().__init__(self._place, self._ranks)
+        self._backend, self._name, self._description = backend, "", ""
         self._client, self._key, self._members = client, key, members
         self._mover = Mover(gloo, members, self._place)
         self._batch: list[tuple[bool, Tensor, int]] | None = None
@@ -126,7 +132,7 @@ class RefereedGroup(NamedGroup):
 
     @_untimed
     def barrier(self, opts: Any = None) -> Handle:
-        return self._collective("barrier", lambda: None, Terms(elements=(0,)), [], [])
+        return self._collective("barrier", lambda: None, CallTerms(elements=(0,)), [], [])
 
     def allreduce_coalesced(self, tensors: Tensors, opts: Any = None) -> Handle:
         return self._joined([self.allreduce([tensor], opts) for tensor in tensors], tensors)
@@ -144,6 +150,22 @@ class RefereedGroup(NamedGroup):
     alltoall_base = all_to_all_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+
+    # torch's C++ keeps these in a group's backend, and a Python group has none.
+    def getBackendName(self) -> str:
+        return self._backend
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
 
     def send(self, tensors: Tensors, peer: int, tag: int = 0) -> Handle:
         return self._point_to_point(True, tensors[0], peer, tag)
@@ -188,9 +210,7 @@ class RefereedGroup(NamedGroup):
         call = self._client.post(kind, self._key, self._members, moves, messages=messages)
         inputs, outputs = ([tensor for sending, tensor, _ in parts if sending is wanted] for wanted in (True, False))
         if call.request.by_learner:
-            guards.claim(
-                call.request.number, kind if kind == BATCH else "isend" if inputs else "irecv", inputs, outputs
-            )
+            claim(call.request.number, kind if kind == BATCH else "isend" if inputs else "irecv", inputs, outputs)
         return Handle(self._client, [call], outputs)
 
     def _message(self, sending: bool, data: Tensor, peer: int) -> Message:
@@ -202,7 +222,7 @@ class RefereedGroup(NamedGroup):
             self._message(sending, data, peer) for sending, side in sides for peer, data in enumerate(side)
         )
         move = partial(self._mover.exchange, dict(enumerate(outgoing)), dict(enumerate(incoming)))
-        return self._collective("alltoall", move, Terms(), inputs, outputs, messages=messages)
+        return self._collective("alltoall", move, CallTerms(), inputs, outputs, messages=messages)
 
     def _at_root(self, kind: str, whole: Tensors, mine: Tensor, root: int) -> dict[int, Tensor]:
         if self._place != root:
@@ -214,7 +234,7 @@ class RefereedGroup(NamedGroup):
         self,
         kind: str,
         move: Callable[[], None],
-        terms: Terms,
+        terms: CallTerms,
         inputs: Tensors,
         outputs: Tensors,
         *,
@@ -225,13 +245,68 @@ class RefereedGroup(NamedGroup):
             raise NcclRuleError(f"the root of {kind} must be one of the group's {self._ranks} ranks, not {terms.root}.")
         call = self._client.post(kind, self._key, self._members, [move], terms=terms, messages=messages)
         if call.request.by_learner:
-            guards.claim(call.request.number, kind, inputs, outputs if fills else [])
+            claim(call.request.number, kind, inputs, outputs if fills else [])
         return Handle(self._client, [call], outputs)
 
     def _joined(self, handles: Sequence[Handle], outputs: Tensors) -> Handle:
         return Handle(self._client, [call for handle in handles for call in handle.calls], outputs)
 
 
-def _terms(buffers: Tensors, root: int | None = None, reduction: str = "") -> Terms:
+def _terms(buffers: Tensors, root: int | None = None, reduction: str = "") -> CallTerms:
     first = buffers[0]
-    return Terms(dtype_name(first), first.element_size(), tuple(part.numel() for part in buffers), root, reduction)
+    return CallTerms(dtype_name(first), first.element_size(), tuple(part.numel() for part in buffers), root, reduction)
+
+
+def join_coordinated(
+    store: Any, channel: socket.socket, rank: int, ranks: int, *, paced: bool, timeout: timedelta
+) -> Client:
+    calm_scheduling()
+    client = Client(channel, rank, ranks, paced=paced)
+    gloo = dist.ProcessGroupGloo(dist.PrefixStore("data/", store), rank, ranks, timeout)  # type: ignore[attr-defined]
+    backend = "emulated" if paced else "strict"
+
+    def create(options: Any, backend_options: Any) -> CoordinatedGroup:
+        members = tuple(options.global_ranks_in_group)
+        key = f"{options.group_id} {members}" if members else WORLD
+        return CoordinatedGroup(client, gloo, key, members or tuple(range(ranks)), backend)
+
+    dist.Backend.register_backend(backend, create, extended_api=True, devices=["cpu"])
+    dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
+    # torch settles both of these before a process group hears of them.
+    for name, adapt in (("batch_isend_irecv", _as_one_call), ("monitored_barrier", _refused)):
+        replacement = adapt(getattr(dist, name))
+        for module in (dist, distributed_c10d):
+            setattr(module, name, replacement)
+    if paced:
+        time.sleep = client.sleep  # type: ignore[assignment]
+    return client
+
+
+def _as_one_call(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def batch_isend_irecv(p2p_op_list: Any) -> Any:
+        distributed_c10d._check_p2p_op_list(p2p_op_list)
+        group: Any = p2p_op_list[0].group or dist.group.WORLD
+        if not isinstance(group, CoordinatedGroup):
+            return original(p2p_op_list)
+        with group._client.off_the_clock():
+            group._start_coalescing()
+            try:
+                original(p2p_op_list)
+                return BatchHandles(group._end_coalescing(), len(p2p_op_list))
+            finally:
+                group._batch = None
+
+    return batch_isend_irecv
+
+
+def _refused(original: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(original)
+    def monitored_barrier(group: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(group or dist.group.WORLD, CoordinatedGroup):
+            raise NcclRuleError(
+                "NCCL has no monitored_barrier. Use dist.barrier(); the run's timeout finds a stuck rank."
+            )
+        return original(group, *args, **kwargs)
+
+    return monitored_barrier

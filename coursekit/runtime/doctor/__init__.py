@@ -1,3 +1,0 @@
-"""What `coursekit doctor` finds out. The quick checks work without torch."""
-
-__all__: list[str] = []

@@ -1,1 +1,0 @@
-"""Taking turns on the GPUs of a node that has no scheduler."""
