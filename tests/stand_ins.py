@@ -9,8 +9,6 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import cache
 
-import pytest
-
 from coursekit.runtime import detection, hardware, pool
 from coursekit.runtime.forkserver import Launcher
 from coursekit.runtime.hardware import DriverFacts, GpuFacts, TorchFacts
@@ -61,6 +59,8 @@ def peer_to_peer_hangs(rank):
 @contextmanager
 def standing_in(name, fault=None, shared_memory=8 * GiB):
     """Yields the settings of each NCCL group that starts. `fault(rank)` runs before the trial's transfers."""
+    import pytest  # not at the top: every rank that acts out a fault imports this module
+
     torch, started = NODES[name], []
     fork, transfers = Launcher.fork, detection.exchange_and_reduce
 

@@ -11,6 +11,7 @@ from matplotlib.patches import Patch
 
 from coursekit.errors import InputError, whole_number
 from coursekit.figures.style import COLOURS, GREY, figure_of, ink, new_axes, new_figure, styled, time_unit
+from coursekit.quantities import Floats
 from coursekit.readers import Trace
 from coursekit.timeline import Bar, Lanes, duration, merged
 from coursekit.units import format_time
@@ -42,7 +43,7 @@ _WIDTH = 7.5  # inches
 _TOP, _STRIP, _BOTTOM = -0.4, 0.23, 0.42  # of a lane, whose neighbours are 1 away
 _ROOM_FOR_A_DIGIT, _ROOM_FOR_AN_EDGE, _NARROWEST = 0.02, 0.006, 0.002  # of the axis
 _MOST_NAMED_LANES, _MOST_LABELLED_ROWS = 16, 32
-_MOST_KERNELS = 5000
+_MOST_INTERVALS = 5000
 
 
 class HasLanes(Protocol):
@@ -95,13 +96,16 @@ class _Chart:
             raise InputError("a window is (start, end) in seconds, and must end after it starts.")
         if isinstance(thing, Trace):
             start, end = window or _step_of(thing, step)
-            self.lanes = _trace_lanes(thing, start, end)
+            self.lanes = _trace_lanes(thing, end - start)
         else:
             self.lanes = thing.lanes
             start, end = window or (0.0, self.lanes.time)
         self.span = (end - start) or 1.0
         self.summary = ("" if window else self.lanes.summary) or format_time(self.span)
-        self.exposed = np.clip(self.lanes.exposed - start, 0, self.span) if self.lanes.exposed is not None else None
+        self.exposed = None
+        if self.lanes.exposed is not None:
+            clipped = np.clip(self.lanes.exposed - start, 0, self.span)
+            self.exposed = clipped[clipped[:, 0] < clipped[:, 1]]
         self.bars = [
             [
                 bar._replace(start=max(bar.start, start) - start, end=min(bar.end, end) - start)
@@ -119,7 +123,7 @@ class _Chart:
         (scale, unit), count, summary = time_unit(span), len(self.bars), self.summary
         kinds = {bar.kind for lane in self.bars for bar in lane}
         if self.exposed is not None:
-            shaded = [_box(start, end, -0.5, count - 0.5) for start, end in self.exposed / scale]
+            shaded = [_box(start, end, -0.5, count - 0.5) for start, end in _coarse(self.exposed, span) / scale]
             ax.add_collection(PolyCollection(shaded, facecolors=PALETTE["exposed"], linewidths=0))
             summary += f", {format_time(duration(self.exposed))} exposed"
             kinds |= {"exposed"} if duration(self.exposed) else set()
@@ -169,6 +173,11 @@ def _rows(lane: Sequence[Bar], span: float) -> list[int]:
     return rows
 
 
+def _coarse(intervals: Floats, span: float) -> Floats:
+    """Gaps too narrow to see are closed, so that a million kernels make a few thousand bars."""
+    return merged(intervals + np.array([0, span / _MOST_INTERVALS])) if len(intervals) > _MOST_INTERVALS else intervals
+
+
 def _box(left: float, right: float, top: float, bottom: float) -> list[tuple[float, float]]:
     return [(left, top), (right, top), (right, bottom), (left, bottom)]
 
@@ -190,12 +199,9 @@ def _step_of(trace: Trace, step: int | None) -> tuple[float, float]:
     return chosen.start, chosen.end
 
 
-def _trace_lanes(trace: Trace, start: float, end: float) -> Lanes:
-    compute = trace.compute
-    if len(compute) > _MOST_KERNELS:  # gaps too narrow to see are closed, so that a million kernels make few bars
-        compute = merged(compute + np.array([0, (end - start) / _MOST_KERNELS]))
+def _trace_lanes(trace: Trace, span: float) -> Lanes:
     bars = {
-        "Compute": [Bar("compute", *interval) for interval in compute.tolist()],
+        "Compute": [Bar("compute", *interval) for interval in _coarse(trace.compute, span).tolist()],
         "Collectives": [Bar(_collective(each.name), each.start, each.end) for each in trace.operations],
     }
     origin = trace.backend or "measured"

@@ -12,13 +12,19 @@ import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, lru_cache
+from functools import lru_cache
 from pathlib import Path
 from textwrap import fill
 from typing import NamedTuple
 
 SKIPPED = "○ Skipped:"
-_PACKAGE = f"{Path(__file__).parents[1]}/"
+_LIBRARIES = (
+    sysconfig.get_path("stdlib"),
+    *site.getsitepackages(),
+    site.getusersitepackages(),
+    Path(__file__).parents[1],
+)
+_LIBRARY_PREFIXES = (*(f"{folder}/" for folder in _LIBRARIES), "<frozen ")
 _MOST_FRAMES = 6
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _DUMPED_THREAD = re.compile(r"^(?:Current thread|Thread) 0x.*$", re.MULTILINE)
@@ -125,18 +131,10 @@ class Frame(NamedTuple):
     function: str
 
 
-@cache
-def _library_folders() -> tuple[str, ...]:
-    paths = sysconfig.get_paths()
-    return tuple(f"{path}/" for path in (paths["stdlib"], *site.getsitepackages(), site.getusersitepackages()))
-
-
 @lru_cache(maxsize=4096)
 def is_library(file: str) -> bool:
     """Whether a file belongs to Python, an installed package or coursekit, and so not to the learner."""
-    return file.startswith((*_library_folders(), _PACKAGE, "<frozen ")) or bool(
-        re.search("/(site|dist)-packages/", file)
-    )
+    return file.startswith(_LIBRARY_PREFIXES) or bool(re.search("/(site|dist)-packages/", file))
 
 
 def traceback_frames(error: BaseException) -> list[Frame]:

@@ -113,6 +113,8 @@ class RankGroup:
             self.in_step &= all(map(_unsolved, replies))
             raise failures.first_failure(outcomes)
         if len(replies) < self.config.ranks:
+            if not isinstance(message, FunctionCall):  # still starting, so there is no line of the learner's to show
+                raise RanksStuck(LATE_START)
             raise failures.stuck(self._stacks(outcomes), sorted(outcomes), timeout)
         return replies
 

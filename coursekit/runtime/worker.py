@@ -1,4 +1,7 @@
-"""The life of one rank: join the group, run calls until it is killed, and report what each call left behind."""
+"""The life of one rank: join the group, run calls until it is killed, and report what each call left behind.
+
+The fork server imports this module, so what it imports costs a rank nothing. Hence a few imports that it does not use.
+"""
 
 import gc
 import os
@@ -11,13 +14,15 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import numpy as np
+import numpy.random
+import psutil  # noqa: F401
 import torch
 import torch.distributed as dist
 
 from coursekit.provenance import Origin
 from coursekit.runtime import pickling
 from coursekit.runtime import rank as inside
+from coursekit.runtime.benchmark import operations  # noqa: F401
 from coursekit.runtime.config import GroupConfig
 from coursekit.runtime.emulation.client import Client
 from coursekit.runtime.emulation.process_group import join_coordinated
@@ -28,6 +33,7 @@ from coursekit.runtime.rank import join
 
 # The caller enforces deadlines. torch's own would crash the process and explain nothing.
 _NO_TIMEOUT = timedelta(days=7)
+_SERVERS_MODULES = frozenset(sys.modules)
 BUILT_FOR_GPUS = bool(torch.version.cuda or torch.version.hip)
 
 
@@ -39,7 +45,7 @@ def serve(channel: socket.socket, config: GroupConfig, rank: int, folder: Path) 
     _set_environment(receive(channel) | settings)
     # Forks would otherwise all draw the same numbers, as separately started ranks do not.
     torch.default_generator.seed()
-    np.random.seed()
+    numpy.random.seed()
     # Python takes a helper edited twice in one second for unchanged, if it has cached the first version.
     sys.dont_write_bytecode = True
     try:
@@ -146,11 +152,13 @@ def _raised(error: BaseException, depth: int = 0) -> Raised:
 
 
 class StateTracker:
+    """Finds what a call left behind that could surprise the next one."""
+
     def __init__(self, *, backend: str | None, client: Client | None = None) -> None:
         self._client = client
         self._world: Any = dist.group.WORLD if backend else None
         self._groups = dist.get_pg_count()
-        self._known_modules = set(sys.modules)
+        self._known_modules = _SERVERS_MODULES
         self._module_count = len(sys.modules)
         self._module_stamps: dict[str, tuple[int, int] | None] = {}
         self._transfers = 0
@@ -176,15 +184,9 @@ class StateTracker:
             self._unawaited.popleft()
 
     def state(self, started_ns: int) -> RankState:
-        imported = len(sys.modules) != self._module_count
-        self._module_count = len(sys.modules)
-        for name in sys.modules.keys() - self._known_modules if imported else ():
-            self._known_modules.add(name)
-            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
-            if isinstance(file, str) and not is_library(file):
-                stamp = file_stamp(file)
-                edited_meanwhile = started_ns < stamp[0] <= time.time_ns()
-                self._module_stamps[file] = None if edited_meanwhile else stamp
+        if len(sys.modules) != self._module_count:
+            self._module_count = len(sys.modules)
+            self._stamp_new_modules(started_ns)
         self._forget_awaited()
         # Sub-groups hold sockets and GPU memory, and torch caches their names.
         regrouped = dist.group.WORLD is not self._world or dist.get_pg_count() != self._groups
@@ -194,6 +196,15 @@ class StateTracker:
             module_stamps=self._module_stamps,
             slow_imports=tuple(name for name in SLOW_IMPORTS if name in sys.modules),
         )
+
+    def _stamp_new_modules(self, started_ns: int) -> None:
+        new, self._known_modules = sys.modules.keys() - self._known_modules, frozenset(sys.modules)
+        for name in new:
+            file = getattr(sys.modules[name], "__dict__", {}).get("__file__")
+            if isinstance(file, str) and not is_library(file):
+                stamp = file_stamp(file)
+                edited_meanwhile = started_ns < stamp[0] <= time.time_ns()
+                self._module_stamps[file] = None if edited_meanwhile else stamp
 
     def _collectives(self) -> int:
         # gloo numbers sends and receives too, and NCCL does not.

@@ -207,9 +207,30 @@ def test_sizes_run_from_first_to_last(first, extra, factor):
     assert sizes[-1] <= first + extra < max(1, sizes[-1] * factor)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_an_interrupt_keeps_the_finished_rows(number):
+def test_rows_are_saved_as_they_come_and_outlast_an_interrupt(number, bench, monkeypatch):
+    def saved():
+        (sweep,) = readers.read_sweeps("out.json")
+        return sweep.complete, sweep.sizes.tolist()
+
+    def starting(console, case, row, total):
+        if row == 3:
+            assert saved() == (False, [8, 16])  # all that a sudden death would leave
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(session.Console, "starting", starting)
+    previous = signal.signal(number, lambda *_: pytest.fail("bench did not handle the signal"))
+    try:
+        status, _, errors = bench("--ranks", "1", "-e", "64", *QUICK, "--json", "out.json")
+    finally:
+        signal.signal(number, previous)
+    assert (status, saved()) == (130, (False, [8, 16]))
+    assert "interrupted after 2 of 4 rows" in errors
+
+
+@pytest.mark.slow
+def test_a_terminated_command_keeps_its_rows_and_leaves_no_process():
+    number = signal.SIGTERM
     command = [sys.executable, "-m", "coursekit", "bench", "-b", "1K", "-e", "8M", "-i", "1K", "--json", "out.json"]
     with subprocess.Popen(
         command,
@@ -231,13 +252,12 @@ def test_an_interrupt_keeps_the_finished_rows(number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("end", [lambda process: process.stdout.close(), subprocess.Popen.kill], ids=["pipe", "kill"])
-def test_rows_outlast_a_closed_pipe_and_a_sudden_death(end):
+def test_rows_outlast_a_closed_pipe():
     command = [sys.executable, "-m", "coursekit", "bench", "-g", "1", "-e", "8M", "-i", "1K", "--json", "out.json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         next(line for line in process.stdout if "float" in line)
-        end(process)
-        assert process.wait(timeout=120) in (1, -signal.SIGKILL)
+        process.stdout.close()
+        assert process.wait(timeout=120) == 1
     (sweep,) = readers.read_sweeps("out.json")
     assert (sweep.complete, sweep.sizes[0]) == (False, 8)
 

@@ -166,6 +166,7 @@ def without(modules, *arguments):
     return subprocess.run([sys.executable, "-c", hide, *arguments], capture_output=True, text=True, timeout=600)
 
 
+@pytest.mark.slow
 def test_it_needs_no_torch(nvidia_smi):
     nvidia_smi("echo 'Tesla T4, 580.65.06'")
     done = without(["torch", "cloudpickle", "psutil"], "doctor", "--deep")
@@ -174,6 +175,7 @@ def test_it_needs_no_torch(nvidia_smi):
     assert "1 × Tesla T4" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_torch_that_fails_to_import_is_explained(tmp_path, monkeypatch):
     (tmp_path / "torch.py").write_text("raise ImportError('libcudnn.so.9: cannot open shared object file')")
     monkeypatch.setenv("PYTHONPATH", str(tmp_path))
@@ -226,8 +228,11 @@ def amd_gpus(tmp_path, monkeypatch, nvidia_smi):
 )
 def test_an_amd_node_never_runs_on_gloo_in_silence(torch, hidden, cause, fix, amd_gpus, doctor, monkeypatch, capsys):
     amd_gpus(*[90402] * 8)
-    for name, value in hidden.items():
-        monkeypatch.setenv(name, value)
+    with monkeypatch.context() as briefly:  # ranks that saw the variable would need a new fork server
+        for name, value in hidden.items():
+            briefly.setenv(name, value)
+        variables = hardware.gpu_variables()
+    monkeypatch.setattr(hardware, "gpu_variables", lambda: variables)
     _, report = doctor(torch=torch)
     assert cause in report and fix in report and "but see the warnings" in report
     monkeypatch.setattr(detection, "torch_facts", lambda *_: torch)

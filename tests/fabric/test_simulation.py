@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from coursekit import fabric
 from coursekit.errors import InputError
 from coursekit.fabric.routing import route_flows
-from coursekit.fabric.sharing import fair_rates
+from coursekit.fabric.sharing import FlowGraph, fair_rates
 
 ROUTINGS = ("fixed", "hashed", "sprayed")
 
@@ -160,3 +160,30 @@ def test_too_much_traffic_is_refused():
         fabric.simulate(fabric.fat_tree(16_384, bandwidth=1), everyone, everyone[::-1], 1, routing="sprayed")
     with pytest.raises(InputError, match="25,000,000 links"):
         fabric.simulate(fabric.ring(16_384, bandwidth=1), everyone, np.roll(everyone, 8000), 1)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 5), st.integers(1, 5), st.integers(0, 6), st.integers(0, 3)), max_size=12),
+    st.floats(0, 4),
+)
+def test_flows_added_as_they_come_end_as_the_naive_reference_says(flows, pause):
+    tree = fabric.fat_tree(6, hosts_per_leaf=3, oversubscription=3, bandwidth=3, latency=0.25)
+    flows = sorted(((src, (src + shift) % 6, size, start) for src, shift, size, start in flows), key=lambda f: f[3])
+    graph = FlowGraph(tree)
+    for src, dst, size, start in flows:
+        while graph.step(min(start, pause)):
+            pass
+        graph.add([], (src, dst), size, not_before=start)
+    while graph.step():
+        pass
+    assert graph.ends == pytest.approx(naive_finish(tree, flows))
+
+
+def test_a_flow_waits_for_those_before_it_and_a_step_stops_at_its_horizon():
+    graph = FlowGraph(fabric.switched_node(3, bandwidth=1))
+    first, rival = graph.add([], (0, 2), 1), graph.add([], (1, 2), 3)
+    graph.add([graph.add([first, rival])], (2, 0), 5)
+    assert not graph.step(1.9)
+    while graph.step():
+        pass
+    assert (graph.starts, graph.ends, graph.busy) == ([0, 0, 4, 4], [2, 4, 4, 9], False)

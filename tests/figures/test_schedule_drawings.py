@@ -11,6 +11,7 @@ from coursekit.figures.explorer import METADATA_KEY
 RING = collectives.schedule("all_reduce", "ring", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", collectives.ALGORITHMS)
 def test_every_algorithm_gets_a_panel_for_each_round(algorithm):
     options = {"hierarchical": {"domain_size": 2}, "torus": {"shape": (2, 2)}}.get(algorithm, {})

@@ -37,6 +37,7 @@ def test_every_two_ranks_can_be_told_apart(vision):
     assert min(np.linalg.norm(one - other) for one, other in combinations(seen, 2)) > 15
 
 
+@pytest.mark.slow
 def test_importing_and_styling_need_no_notebook_and_keep_the_backend():
     program = """
 import sys
@@ -50,6 +51,7 @@ explorer = figures.Explorer(
     lambda n: figures.Plot([figures.Curve("a", [1, 2], [n, 2])]),
     controls=[figures.Slider("n", "n", [1, 2])], x=axis, y=axis,
 )
+assert "coursekit.readers" not in sys.modules  # only `draw` needs every layer
 print(matplotlib.get_backend(), *explorer._repr_mimebundle_()[0])
 """
     printed = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True).stdout

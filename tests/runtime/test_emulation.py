@@ -200,8 +200,9 @@ def test_the_deadline_holds_for_ranks_that_keep_talking():
         runtime.run(forever, emulate=FAST, timeout=0.5)
 
 
-@pytest.mark.slow
-def test_a_rank_that_waits_outside_the_emulator_does_not_stop_the_network():
+def test_a_rank_that_waits_outside_the_emulator_does_not_stop_the_network(monkeypatch):
+    monkeypatch.setattr("coursekit.runtime.emulation.coordinator._PATIENCE_SECONDS", 0.2)
+
     def step(rank):
         plain = dist.new_group(backend="gloo")
         batch([1] * (rank == 0), [0] * (rank == 1))

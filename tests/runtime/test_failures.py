@@ -101,6 +101,7 @@ def test_common_slips_are_explained(step, message):
         runtime.run(step, ranks=1)
 
 
+@pytest.mark.slow
 def test_a_deadlock_shows_each_ranks_line(on_gloo):
     def step(rank):
         if rank in (0, 2):
@@ -118,6 +119,7 @@ def test_a_deadlock_shows_each_ranks_line(on_gloo):
     assert all_gone(before)
 
 
+@pytest.mark.slow
 def test_a_missed_collective_ends_at_the_default_deadline(monkeypatch):
     def step(rank):
         if rank == 0:

@@ -126,7 +126,7 @@ def test_rank_zero_is_shown_while_it_runs(tmp_path, monkeypatch):
 
 def test_endless_output_is_cut_short(capsys):
     (output,) = runtime.run(lambda rank: [print("x" * 9999) for _ in range(300)], ranks=1).output
-    assert len(output) < output.MOST_CHARACTERS + 100
+    assert len(output) < MOST_CHARACTERS + 100
     assert "output stops here" in capsys.readouterr().out
 
 
@@ -155,20 +155,6 @@ def test_threads_take_turns():
     with ThreadPoolExecutor(4) as threads:
         totals = threads.map(lambda value: runtime.run(lambda rank: total_of(value), ranks=2)[0], range(8))
         assert list(totals) == [2 * value for value in range(8)]
-
-
-@pytest.mark.slow
-def test_ddp_trains_and_its_imports_are_shared_with_later_groups(on_gloo):
-    def train(rank):
-        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
-        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
-        model(torch.tensor([[float(rank)]])).sum().backward()
-        optimiser.step()
-        return model.module.weight.grad.item()
-
-    runtime.shutdown()  # nothing is shared while a GPU group is kept
-    assert runtime.run(train, ranks=2, timeout=300) == [0.5, 0.5]
-    assert all(runtime.run(lambda rank: "torch._dynamo" in sys.modules, ranks=2, env={"ANOTHER": "group"}))
 
 
 @pytest.mark.parametrize(

@@ -107,7 +107,7 @@ def is_killed(rank):
     ("step", "timeout", "kind", "text"),
     [
         (raises, 120, runtime.RankError, r"rank 1 raised KeyError(.|\n)*--> +\d+ +return \{\}"),
-        (deadlocks, 3, runtime.RanksStuck, r"Ranks 0 and 1 had got to(.|\n)*--> +\d+ +dist.recv"),
+        (deadlocks, 2, runtime.RanksStuck, r"Ranks 0 and 1 had got to(.|\n)*--> +\d+ +dist.recv"),
         (is_killed, 120, runtime.RunError, "rank 1 was killed by SIGKILL"),
     ],
     ids=["exception", "deadlock", "killed"],

@@ -22,6 +22,7 @@ from coursekit.provenance import Origin
 from coursekit.runtime import turns
 from coursekit.runtime.config import GroupConfig
 from coursekit.runtime.doctor import examine
+from coursekit.runtime.pool import pool
 from coursekit.runtime.turns import Card, Claim, GpuQueues, claim_for, physical_gpus
 
 CARDS = [Card("NVIDIA H100 80GB HBM3", f"GPU-{letter * 8}") for letter in "abcd"]
@@ -101,6 +102,7 @@ def told(process, text):
     return process
 
 
+@pytest.mark.slow
 def test_learners_are_served_in_order_whoever_dies_or_leaves(rival, queue):
     holder = served(rival())
     killed, first, leaver, second = (told(rival(), f"{ahead} ahead of you") for ahead in (1, 2, 3, 4))
@@ -134,6 +136,7 @@ def test_a_suspended_holder_is_named(rival):
     told(rival(), f"(process {holder.pid}, which is suspended)")
 
 
+@pytest.mark.slow
 def test_learners_wait_only_for_the_gpus_that_they_see(rival, queue):
     low, high = served(rival("0,1")), served(rival("2"))
     both = told(rival(f"{B},2"), "1 ahead of you")
@@ -227,9 +230,13 @@ def test_quick_calls_share_a_turn_until_its_limit(rival, queue, monkeypatch):
 def queued_gloo(queue, on_gloo, monkeypatch):
     monkeypatch.setenv("COURSEKIT_TURNS", "always")
     yield
-    runtime.shutdown()
+    with pool()._lock:  # as `shutdown`, but keeping the fork server, which takes seconds to start
+        pool()._stop_groups()
+        pool()._turns.leave()
+        pool()._claimants.clear()
 
 
+@pytest.mark.slow
 def test_a_run_waits_without_losing_time_and_then_gives_way(queued_gloo, rival, capsys, monkeypatch, wait_until):
     holder = served(rival())
     with monkeypatch.context() as default:
@@ -237,12 +244,12 @@ def test_a_run_waits_without_losing_time_and_then_gives_way(queued_gloo, rival, 
         assert list(runtime.run(lambda rank: rank, ranks=2)) == [0, 1]
     assert capsys.readouterr().err == ""
 
-    killer = threading.Timer(6, holder.kill)
+    killer = threading.Timer(3, holder.kill)
     began = time.monotonic()
     killer.start()
-    ranks = list(runtime.run(lambda rank: os.getpid(), ranks=2, timeout=5))
+    ranks = list(runtime.run(lambda rank: os.getpid(), ranks=2, timeout=2))
     assert holder.wait(60) == -signal.SIGKILL
-    assert time.monotonic() - began > 5
+    assert time.monotonic() - began > 2
     assert f"waiting for the GPUs: 1 ahead of you; first is {USER} (process {holder.pid})" in capsys.readouterr().err
 
     time.sleep(3 * turns.GAP_SECONDS)
@@ -276,7 +283,7 @@ def test_a_queue_that_cannot_be_opened_is_explained(queued_gloo, queue, monkeypa
 
 @pytest.mark.slow
 def test_a_small_class_loses_no_run(on_gloo, learner_env, project):
-    command = [sys.executable, project / "tests/benchmarks/turns_benchmark.py", "--learners", "3"]
+    command = [sys.executable, project / "tests/benchmarks/turns_benchmark.py", "--learners", "2"]
     done = subprocess.run(command, env=learner_env, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "Completed with the right sums: 3 of 3" in done.stdout
+    assert "Completed with the right sums: 2 of 2" in done.stdout

@@ -1,6 +1,6 @@
 """The flows that matched calls put on the network, what each must wait for, and the timeline that results.
 
-`fabric` and `collectives` are imported only once a run is emulated, since every rank loads this module.
+numpy and the models are imported only once a run is emulated, since every user of the runtime loads this module.
 """
 
 from collections.abc import Sequence
@@ -9,19 +9,19 @@ from functools import cache
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
 from coursekit.runtime.emulation.rules import MEETING, CallRequest, Pair
 from coursekit.runtime.errors import RunError
-from coursekit.timeline import Bar, Lanes
 from coursekit.units import format_size, format_time
 
 if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
     from coursekit.fabric import Topology
     from coursekit.fabric.sharing import FlowGraph, FlowTask
+    from coursekit.timeline import Lanes
 
 MOST_TRANSFERS = 500_000
 Key = tuple[int, int]  # a rank, and the number of one of its calls
@@ -52,8 +52,8 @@ class Timeline:
     """The transfers of one emulated run, in order of their starts (chapter 3)."""
 
     transfers: tuple[TimedTransfer, ...]
-    link_bytes: NDArray[np.int64]  # for each link of the topology
-    bytes_sent: NDArray[np.int64]  # for each rank
+    link_bytes: "NDArray[np.int64]"  # for each link of the topology
+    bytes_sent: "NDArray[np.int64]"  # for each rank
     time: float  # from the first start to the last end
     topology: "Topology"
     origin: Origin  # emulated, or model once it has been costed
@@ -78,8 +78,10 @@ class Timeline:
         return _timeline_of(network, self._records, ranks, Origin.MODEL)
 
     @property
-    def lanes(self) -> Lanes:
+    def lanes(self) -> "Lanes":
         """A lane for each sender, whose bars are marked with their destinations."""
+        from coursekit.timeline import Bar, Lanes
+
         bars: dict[str, list[Bar]] = {str(rank): [] for rank in range(len(self.bytes_sent))}
         for each in self.transfers:
             bars[str(each.source)].append(Bar(each.operation, each.start, each.end, f"→{each.destination}"))
@@ -97,6 +99,8 @@ class Timeline:
 def _timeline_of(
     network: "FlowGraph", records: Sequence[TransferTasks], ranks: int, origin: Origin = Origin.EMULATED
 ) -> Timeline:
+    import numpy as np
+
     zero = min((network.starts[record.flow] for record in records), default=0.0)
     transfers, totals = [], dict[tuple[int, int], int]()
     for flow, last, operation in records:

@@ -59,3 +59,12 @@ def test_a_plans_bars_are_as_long_as_its_steps():
     ax = figures.draw(plan, top=3).axes[0]
     lengths = np.sum([[bar.get_width() for bar in part] for part in ax.containers], axis=0)
     assert lengths == pytest.approx([1e3 * step.time for step in plan.steps[:3]], rel=0.01)
+
+
+def test_a_step_of_a_long_trace_is_drawn_with_few_bars_and_its_true_exposed_time(trace):
+    kernels = np.arange(100_000)[:, None] * 1e-5 + [0, 5e-6]
+    steps = (readers.Span("first", 0, 0.5), readers.Span("second", 0.5, 1))
+    long = replace(trace, compute=kernels, communication=np.array([[0, 0.7]]), operations=(), steps=steps)
+    ax = figures.draw(long, step=1).axes[0]
+    assert ax.get_title("left").startswith("Profiler trace: 500 ms, 100 ms exposed")
+    assert sum(len(part.get_paths()) for part in ax.collections) < 6000

@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
@@ -13,7 +14,9 @@ import torch.distributed as dist
 from processes import all_gone
 
 from coursekit import runtime
+from coursekit.provenance import Origin
 from coursekit.runtime import pool
+from coursekit.runtime.config import make_config
 
 
 def pids(ranks=2, **options):
@@ -143,28 +146,54 @@ def test_a_rank_killed_while_idle_is_replaced(wait_until):
     assert all_gone(before)
 
 
+def server_of(ranks):
+    return psutil.Process(ranks[0]).ppid(), pool.pool()._launcher.root
+
+
 @pytest.mark.slow
-def test_ranks_die_with_a_killed_server_and_the_next_call_works(wait_until):
-    before = pids()
-    server, folder = psutil.Process(before[0]).ppid(), pool.pool()._launcher.root
+def test_a_server_is_replaced_for_a_setting_and_after_its_death_and_shutdown_leaves_nothing(wait_until):
+    def threads(count):
+        return runtime.run(lambda rank: torch.get_num_threads(), ranks=1, env={"OMP_NUM_THREADS": count})[0]
+
+    pids()
+    assert threads(2) == min(2, psutil.cpu_count())  # torch reads it on import
+    ranks = pids(env={"OMP_NUM_THREADS": 2})
+    server, folder = server_of(ranks)
     os.kill(server, signal.SIGKILL)
-    wait_until(lambda: all_gone([server, *before]))
+    wait_until(lambda: all_gone([server, *ranks]))
     assert not folder.exists()
-    assert runtime.run(exchange, 1, ranks=2) == [2, 2]
+
+    assert runtime.run(exchange, 1, ranks=2, env={"OMP_NUM_THREADS": 2}) == [2, 2]
+    ranks = pids(env={"OMP_NUM_THREADS": 2})
+    server, folder = server_of(ranks)
+    runtime.shutdown()
+    runtime.shutdown()
+    assert all_gone([server, *ranks])
+    assert not folder.exists()
+    assert threads(1) == 1
 
 
 @pytest.mark.slow
-def test_a_setting_that_torch_reads_on_import_takes_effect():
-    if psutil.cpu_count() > 1:
-        assert runtime.run(lambda rank: torch.get_num_threads(), ranks=1, env={"OMP_NUM_THREADS": 2}) == [2]
-    assert runtime.run(lambda rank: torch.get_num_threads(), ranks=1, env={"OMP_NUM_THREADS": 1}) == [1]
+def test_ddp_trains_and_its_imports_are_shared_with_later_groups(on_gloo):
+    def train(rank):
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1, bias=False))
+        optimiser = torch.optim.SGD(model.parameters(), lr=0.1)
+        model(torch.tensor([[float(rank)]])).sum().backward()
+        optimiser.step()
+        return model.module.weight.grad.item()
+
+    if any(config.gpus for config in pool.pool()._groups):
+        runtime.shutdown()  # nothing is shared while a GPU group is kept
+    assert runtime.run(train, ranks=2, timeout=300) == [0.5, 0.5]
+    assert all(runtime.run(lambda rank: "torch._dynamo" in sys.modules, ranks=2, env={"ANOTHER": "group"}))
 
 
-@pytest.mark.slow
-def test_shutdown_leaves_nothing():
-    before = pids()
-    server, folder = psutil.Process(before[0]).ppid(), pool.pool()._launcher.root
-    runtime.shutdown()
-    runtime.shutdown()
-    assert all_gone([server, *before])
-    assert not folder.exists()
+@pytest.mark.parametrize("built_for_gpus", [False, True])
+def test_gpu_ranks_get_a_server_that_holds_only_torch(built_for_gpus, monkeypatch):
+    config, own = make_config(Origin.NCCL, 2, (0, 1), inherited={}), pool.Pool()
+    own._launcher = SimpleNamespace(
+        running=True, settings=config.import_settings, preloaded={"torch._dynamo"}, built_for_gpus=built_for_gpus
+    )
+    monkeypatch.setattr(own, "_replace_launcher", lambda settings: "new")
+    assert (own._launcher_for(config) == "new") == built_for_gpus
+    assert own._launcher_for(make_config(Origin.GLOO, 2, inherited={})) is own._launcher

@@ -123,6 +123,7 @@ def test_one_gpu_in_docker_names_its_shared_memory(fault, capsys):
     assert "can need 66 MiB. NCCL cannot share the GPU" in found["/dev/shm"].text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"),
     [
@@ -178,7 +179,7 @@ def test_an_experiment_says_when_there_are_too_few_ranks(capsys):
 
 
 def test_a_slow_start_is_told_from_a_first_transfer_that_hangs(monkeypatch):
-    config = make_config(Origin.GLOO, 2, inherited={}, env={"TRIAL": 1})
+    config = make_config(Origin.GLOO, 2, inherited=os.environ, env={"TRIAL": 1})
     with pytest.raises(runtime.MachineError, match="could not start: they had not connected after 0 s"):
         pool.pool().call(config, print, timeout=60, start_timeout=0)
     # Ranks that are never told to make their first call seem to hang in it.
