@@ -160,10 +160,10 @@ def _measure(
         with contextlib.ExitStack() as stack:
             if under_torchrun():
                 group = stack.enter_context(torchrun_ranks(ranks, timeout))
+            elif emulate is None:
+                group = own_ranks(ranks, timeout)
             else:
-                group = (
-                    own_ranks(ranks, timeout) if emulate is None else emulated_ranks(emulate, slowdown, ranks, timeout)
-                )
+                group = emulated_ranks(emulate, slowdown, ranks, timeout)
             session = BenchRun(request, group)
             session.run(console.show, console.starting, lambda: _save_so_far(session, data))
     except (KeyboardInterrupt, RunError) as error:

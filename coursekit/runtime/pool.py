@@ -1,4 +1,9 @@
-"""The groups that this process keeps warm between calls."""
+"""The groups that this process keeps warm between calls.
+
+A group is replaced when a module that it imported has been edited; when a variable that is read at its start has
+changed; when a call made a sub-group, left an operation unmatched or failed (unless as an unsolved exercise does); and
+when another learner has wanted its GPUs.
+"""
 
 import atexit
 import contextlib

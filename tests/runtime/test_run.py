@@ -12,6 +12,7 @@ import torch.distributed as dist
 
 from coursekit import runtime
 from coursekit.errors import InputError
+from coursekit.runtime.output import MOST_CHARACTERS
 
 SCALE = 10
 
