@@ -142,7 +142,8 @@ class Pool:
     def _start(self, config: GroupConfig, call: FunctionCall, start_timeout: float, timeout: float) -> RankGroup:
         launcher = self._launcher_for(config)
         # GPU groups that gave way to another learner will be back, and would need a new server.
-        if not _may_use_cuda(config) and not any(kept.gpus for kept in (*self._groups, *self._claimants)):
+        needed_for_gpus = launcher.built_for_gpus and any(kept.gpus for kept in (*self._groups, *self._claimants))
+        if not (_may_use_cuda(config) or needed_for_gpus):
             launcher.preload(self._slow_imports | call.slow_imports)
         group = self._groups[config] = RankGroup(launcher, config)
         group.start(call.environment, start_timeout, min(start_timeout, max(timeout, FIRST_CALL_SECONDS)))

@@ -182,7 +182,7 @@ def test_ddp_trains_and_its_imports_are_shared_with_later_groups(on_gloo):
         optimiser.step()
         return model.module.weight.grad.item()
 
-    if any(config.gpus for config in pool.pool()._groups):
+    if torch.version.cuda or torch.version.hip:
         runtime.shutdown()  # nothing is shared while a GPU group is kept
     assert runtime.run(train, ranks=2, timeout=300) == [0.5, 0.5]
     assert all(runtime.run(lambda rank: "torch._dynamo" in sys.modules, ranks=2, env={"ANOTHER": "group"}))
