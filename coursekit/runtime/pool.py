@@ -95,6 +95,7 @@ class Pool:
             self._stop_groups()
             self._turns.leave()
             self._claimants.clear()
+            self._slow_imports.clear()
             launcher, self._launcher = self._launcher, None
             if launcher:
                 launcher.close()
@@ -164,6 +165,7 @@ class Pool:
     def _replace_launcher(self, settings: dict[str, str]) -> AnyLauncher:
         self._stop_groups()
         self._turns.leave()
+        self._slow_imports.clear()
         old, self._launcher = self._launcher, None
         if old:
             old.close()
