@@ -9,19 +9,23 @@ from matplotlib.figure import Figure
 
 from coursekit.design import Design
 from coursekit.design.report import format_span, shape
-from coursekit.figures.style import COLOURS, GREY, figure_of, new_axes, styled
+from coursekit.figures.style import COLOURS, GREY, figure_of, new_figure, styled
 from coursekit.units import format_rate
 
 _PLURALS = {"node": "nodes", "leaf": "leaves", "spine": "spines", "core": "cores"}
 _MOST_RAILS, _MOST_IN_ROW, _MOST_GROUPS = 4, 4, 2
 _LABELS_AT = 1.06
+_TITLE = 0.5  # inches
 _SWITCH = "#444444"
 
 
 def draw_design(design: Design, *, ax: Axes | None = None) -> Figure:
     """The first and last groups of one plane, with the true counts of all planes beside them."""
     with styled():
-        ax = ax or new_axes(figsize=(6, 1.7 + 0.95 * len(design.tiers)))
+        if ax is None:
+            # Placed by hand: a layout engine would draw it all twice more, and `design --plot` would wait for that.
+            height = 1.7 + 0.95 * len(design.tiers)
+            ax = new_figure(figsize=(6, height), layout="none").add_axes((0.01, 0.01, 0.98, 0.99 - _TITLE / height))
         if design.plan:
             _draw_tree(ax, design)
         else:
