@@ -4,8 +4,7 @@ USE ?=
 
 BIN := .venv/bin
 PUBLISH := $(BIN)/python -m coursekit.publishing
-# By far the longest file of tests, so it is shared out test by test.
-SOLUTIONS := tests/exercises/test_solutions.py
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 GPU_PYTHON := $(or $(USE),$(BIN)/python)
 
 .PHONY: course setup book pdf notebooks lint check test gpu-test benchmarks
@@ -33,12 +32,10 @@ lint: setup
 	$(BIN)/lint-imports
 
 check: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test: lint book
-	$(BIN)/pytest -q -n 2 --dist loadfile --ignore $(SOLUTIONS)
-	$(BIN)/pytest -q -n 2 $(SOLUTIONS)
-	$(BIN)/pytest -q -n 2 --dist loadfile --nbval --nbval-current-env book labs
+	$(PYTEST) --nbval --nbval-current-env tests book labs
 
 # With USE this installs nothing, so that it works on a node with no network.
 gpu-test: export COURSEKIT_BACKEND = nccl

@@ -95,7 +95,7 @@ class Row:
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class Sheet:
     """`columns` are the headings in lower_snake_case."""
 
     file: str
@@ -113,12 +113,12 @@ class Table:
         return output.getvalue()
 
 
-def read_table(path: FilePath, *, expected: Collection[str] = ("system",), limit: int = MAX_FILE_SIZE) -> Table:
+def read_table(path: FilePath, *, expected: Collection[str] = ("system",), limit: int = MAX_FILE_SIZE) -> Sheet:
     """A CSV or TSV file; `-` is standard input. Its header is the first row that names any `expected` column."""
     return parse_table(display_name(path), read_text(path, limit=limit), expected)
 
 
-def parse_table(file: str, text: str, expected: Collection[str], *, only: Collection[str] = ()) -> Table:
+def parse_table(file: str, text: str, expected: Collection[str], *, only: Collection[str] = ()) -> Sheet:
     """If the table has any of the columns in `only`, the rest are passed over, whatever is wrong with them."""
     delimiter, header_line = _find_header(file, text, expected)
     records = ((line, cells) for line, cells in _records(file, text, delimiter) if line >= header_line)
@@ -146,7 +146,7 @@ def parse_table(file: str, text: str, expected: Collection[str], *, only: Collec
         Row(file, line, {name: cells[index] if index < len(cells) else "" for index, name in columns.items()}, mark)
         for line, cells in body
     )
-    return Table(file, tuple(columns.values()), tuple(rows))
+    return Sheet(file, tuple(columns.values()), tuple(rows))
 
 
 def column_name(heading: str) -> str:

@@ -3,6 +3,7 @@ import shutil
 import sys
 from pathlib import Path
 
+import matplotlib
 import pytest
 from hypothesis import settings
 
@@ -12,7 +13,7 @@ from coursekit.publishing.files import find_chromium
 # Seeded, and with no deadline, so that a busy machine gives the same result.
 settings.register_profile("course", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("course")
-os.environ.setdefault("MPLBACKEND", "Agg")
+matplotlib.use("Agg")
 os.environ.pop("COURSEKIT_SLURM", None)  # the tests bring their own cluster
 
 
@@ -48,6 +49,15 @@ def lacking(item):
     return None
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """No test's subprocess opens a window. Notebooks share the run, and their kernels must still draw inline."""
+    with pytest.MonkeyPatch.context() as patch:
+        if item.path.suffix == ".py":
+            patch.setenv("MPLBACKEND", "Agg")
+        return (yield)
+
+
 def pytest_runtest_setup(item):
     if reason := lacking(item):
         pytest.skip(reason)
@@ -57,6 +67,9 @@ def pytest_collection_modifyitems(config, items):
     if os.environ.get("COURSEKIT_BACKEND") != "nccl":
         config.hook.pytest_deselected(items=[item for item in items if item.get_closest_marker("gpu")])
         items[:] = [item for item in items if not item.get_closest_marker("gpu")]
+    # Workers take whole files in this order, so that none is left with a long one at the end.
+    slow = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: (item.path not in slow, item.path.suffix == ".py"))
 
 
 @pytest.hookimpl(wrapper=True)

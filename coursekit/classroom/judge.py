@@ -22,7 +22,7 @@ from coursekit.classroom.sandbox import MACHINE_FAILED, MOST_FEEDBACK, Attempt, 
 from coursekit.classroom.worker import NO_DEADLINE, confine, report_ready, run_each
 from coursekit.exercises import harness
 from coursekit.exercises.exercise import Answer
-from coursekit.runtime import running
+from coursekit.runtime import runner
 
 _CHECK_FILE = "<check>"
 _TAMPERED = Outcome(mistake="changes-the-checks", feedback="Your answer replaces a part of what checks it.")
@@ -64,7 +64,7 @@ def judge(attempt: Attempt, channel: Channel) -> Outcome:
         return Outcome(mistake="error", feedback="\n".join(["Your function could not be defined.", *errors]))
     channel.names = {name: answers[name] for name in attempt.names}
     channel.names |= {"__name__": "__main__", "lab": _GradingLab(attempt)}
-    running.elsewhere = partial(_run_beside_the_answer, channel)
+    runner.elsewhere = partial(_run_beside_the_answer, channel)
     run_each(attempt.setting, channel.names)  # its errors would quote the instructor's code
     outcome = _check(attempt.check, channel.names)
     if channel.ask("is_as_installed") is not True:
@@ -132,7 +132,7 @@ def _run_beside_the_answer(channel: Channel, function: Callable[..., Any], *args
     pickler = _GapPickler(call := io.BytesIO())
     pickler.gaps = []
     pickler.dump((function, args))
-    _, placement = running.choose_ranks(options["ranks"], options["emulate"])
+    _, placement = runner.choose_ranks(options["ranks"], options["emulate"])
     results = channel.ask("run", call.getvalue(), tuple(pickler.gaps), options)
     is_whole = type(results) is runtime.Results and type(results._values) is tuple and len(results) == placement.ranks
     if not is_whole or isinstance(results.timeline, runtime.Timeline) != (options["emulate"] is not None):

@@ -26,11 +26,10 @@ from coursekit.materials import course_folder
 from coursekit.publishing.files import DECK, SITE, SLIDE_SOURCES
 from coursekit.publishing.ipynb import read_notebook
 from coursekit.publishing.servers import lab_server
-from coursekit.runtime import hardware
-from coursekit.runtime.doctor import examination as doctor
-from coursekit.runtime.doctor.findings import Finding
-from coursekit.runtime.slurm.setting import read_setting
-from coursekit.runtime.turns.claims import read_mode
+from coursekit.runtime import doctor, hardware
+from coursekit.runtime.doctor import DoctorFinding
+from coursekit.runtime.slurm.job import read_slurm_options
+from coursekit.runtime.turns import read_mode
 from coursekit.units import GiB, MiB, format_size
 
 _CHECKED_FOR_THE_ROOM = ("CPU", "Jupyter")
@@ -47,8 +46,8 @@ _TOLERABLE_MINUTES, _INTOLERABLE_MINUTES = 15, 40  # of queueing, in a lab of an
 _LEAST_GPU_MEMORY = 2 * GiB
 
 
-def examine(seats: Sequence[Seat], *, grading: bool, quick: bool) -> Iterator[Finding]:
-    if read_setting(os.environ):
+def examine(seats: Sequence[Seat], *, grading: bool, quick: bool) -> Iterator[DoctorFinding]:
+    if read_slurm_options(os.environ):
         raise InputError("preflight checks this node, and not a Slurm cluster. Unset COURSEKIT_SLURM.")
     course, turns = course_folder(), read_mode(os.environ)
     yield about_packages(grading=grading)
@@ -70,7 +69,7 @@ def examine(seats: Sequence[Seat], *, grading: bool, quick: bool) -> Iterator[Fi
                 return
 
 
-def _examine_ranks() -> Iterator[Finding]:
+def _examine_ranks() -> Iterator[DoctorFinding]:
     try:
         for finding in doctor.examine(thorough=False):
             if finding.topic == "Ranks" and finding.level != "problem" and not runtime.machine().on_gpu:
@@ -82,7 +81,7 @@ def _examine_ranks() -> Iterator[Finding]:
         runtime.shutdown()
 
 
-def _examine_room(seats: Sequence[Seat], turns: str, quick: bool) -> Iterator[Finding]:
+def _examine_room(seats: Sequence[Seat], turns: str, quick: bool) -> Iterator[DoctorFinding]:
     alone = rehearse(seats[:1])
     holders = len(seats) if turns == "off" else len({seat.gpus for seat in seats})
     gpu = GpuRanks(alone.ranks, alone.shared_memory, holders) if alone.on_gpu else GpuRanks()
@@ -90,7 +89,9 @@ def _examine_room(seats: Sequence[Seat], turns: str, quick: bool) -> Iterator[Fi
     findings += about_capacity(len(seats), resources(), gpu)
     yield from findings
     if quick or any(finding.level == "problem" for finding in findings):
-        yield Finding("note", "Rehearsal", "left out, " + ("by --quick" if quick else "until those problems are fixed"))
+        yield DoctorFinding(
+            "note", "Rehearsal", "left out, " + ("by --quick" if quick else "until those problems are fixed")
+        )
         return
     together = rehearse(seats)
     yield (result := about_results(together, "Rehearsal"))
@@ -101,15 +102,15 @@ def _examine_room(seats: Sequence[Seat], turns: str, quick: bool) -> Iterator[Fi
         yield about_gpu_memory(together.on_gpu)
 
 
-def about_packages(*, grading: bool) -> Finding:
+def about_packages(*, grading: bool) -> DoctorFinding:
     names = _FOR_LABS + _FOR_GRADING * grading
     if missing := [name for name in names if not find_spec(name)]:
         fix = "Run `make setup` in the course's folder."
-        return Finding("problem", "Packages", f"{', '.join(missing)} not installed for {sys.executable}", fix)
-    return Finding("ok", "Packages", ", ".join(names))
+        return DoctorFinding("problem", "Packages", f"{', '.join(missing)} not installed for {sys.executable}", fix)
+    return DoctorFinding("ok", "Packages", ", ".join(names))
 
 
-def about_notebooks(course: Path) -> Finding:
+def about_notebooks(course: Path) -> DoctorFinding:
     numbers = lab_numbers()
     faulty = [
         f"{kind} {number}"
@@ -119,24 +120,26 @@ def about_notebooks(course: Path) -> Finding:
     ]
     if faulty:
         fix = "Restore them with git, or run `make notebooks`."
-        return Finding("problem", "Labs", f"missing or unreadable: {', '.join(faulty)}", fix)
-    return Finding("ok", "Labs", f"{len(numbers)} chapters and their labs")
+        return DoctorFinding("problem", "Labs", f"missing or unreadable: {', '.join(faulty)}", fix)
+    return DoctorFinding("ok", "Labs", f"{len(numbers)} chapters and their labs")
 
 
-def about_book(course: Path) -> Finding:
+def about_book(course: Path) -> DoctorFinding:
     if not _text(course / SITE / "index.html"):
-        return Finding("problem", "Book", f"there is no site in {SITE}", "Run `make book`.")
-    return Finding("ok", "Book", f"built, in {SITE}")
+        return DoctorFinding("problem", "Book", f"there is no site in {SITE}", "Run `make book`.")
+    return DoctorFinding("ok", "Book", f"built, in {SITE}")
 
 
-def about_slides(course: Path) -> Finding:
+def about_slides(course: Path) -> DoctorFinding:
     page = _text(course / DECK)
     if not page.rstrip().endswith("</html>"):
-        return Finding("problem", "Slides", f"{DECK} is missing or cut short", "Run `make book`.")
+        return DoctorFinding("problem", "Slides", f"{DECK} is missing or cut short", "Run `make book`.")
     inputs = [*(course / SLIDE_SOURCES).glob("*.md"), *course.glob("book/*.ipynb")]
     if newer := [path for path in inputs if path.stat().st_mtime > (course / DECK).stat().st_mtime]:
-        return Finding("warning", "Slides", f"older than {newer[0].relative_to(course)}", "Run `make book`.")
-    return Finding("ok", "Slides", f"{page.count('<article>')}, in {DECK}; copy that file to the presenting laptop")
+        return DoctorFinding("warning", "Slides", f"older than {newer[0].relative_to(course)}", "Run `make book`.")
+    return DoctorFinding(
+        "ok", "Slides", f"{page.count('<article>')}, in {DECK}; copy that file to the presenting laptop"
+    )
 
 
 def shared_files(course: Path) -> list[Path]:
@@ -146,45 +149,45 @@ def shared_files(course: Path) -> list[Path]:
     return [path for path in (Path(sys.executable), *packages, *notebooks, course / DECK) if path.exists()]
 
 
-def about_access(files: Sequence[Path]) -> Finding:
+def about_access(files: Sequence[Path]) -> DoctorFinding:
     """By permission bits alone, so that it gives the same answer to root."""
     fix = (
         "Keep the course in an open folder such as /srv/course, and run `chmod -R a+rX` on it. "
         "If it is Python that is closed, delete .venv and run `make book PYTHON=/usr/bin/python3`."
     )
     if closed := _first_closed(files, stat.S_IRWXO | stat.S_IRWXG):
-        return Finding("problem", "Access", f"other accounts cannot open {closed}", fix)
+        return DoctorFinding("problem", "Access", f"other accounts cannot open {closed}", fix)
     if closed := _first_closed(files, stat.S_IRWXO):
-        return Finding("warning", "Access", f"only its owner and its group can open {closed}", fix)
-    return Finding("ok", "Access", "any account can read the course and its Python")
+        return DoctorFinding("warning", "Access", f"only its owner and its group can open {closed}", fix)
+    return DoctorFinding("ok", "Access", "any account can read the course and its Python")
 
 
-def about_ports(seats: Sequence[Seat]) -> Finding:
+def about_ports(seats: Sequence[Seat]) -> DoctorFinding:
     if taken := [f"{port} (seat {seat.number})" for seat in seats for port in seat.taken_ports()]:
         fix = "`ss -ltnp` names their programs. Stop those, or give out other seat numbers."
-        return Finding("problem", "Ports", f"in use: {', '.join(taken)}", fix)
+        return DoctorFinding("problem", "Ports", f"in use: {', '.join(taken)}", fix)
     book, lab = (f"{first} to {last}" for first, last in zip(seats[0].ports, seats[-1].ports, strict=True))
-    return Finding("ok", "Ports", f"{book} and {lab} are free")
+    return DoctorFinding("ok", "Ports", f"{book} and {lab} are free")
 
 
-def about_jupyterlab() -> Finding:
+def about_jupyterlab() -> DoctorFinding:
     try:
         with tempfile.TemporaryDirectory() as folder, lab_server(Path(folder), 0) as server:
             server.address()
     except (InputError, OSError) as error:
-        return Finding("problem", "JupyterLab", str(error), "Delete .venv, and run `make setup`.")
-    return Finding("ok", "JupyterLab", "it starts, and answers")
+        return DoctorFinding("problem", "JupyterLab", str(error), "Delete .venv, and run `make setup`.")
+    return DoctorFinding("ok", "JupyterLab", "it starts, and answers")
 
 
-def about_sandbox() -> Finding:
+def about_sandbox() -> DoctorFinding:
     from coursekit.classroom.sandbox import sandbox_command  # psutil, which was not known to be there before
 
     try:
         sandbox_command([])
     except InputError as error:
         fix = "Install bubblewrap and allow user namespaces, or grade on another machine. Grading needs no GPU."
-        return Finding("problem", "Grading", str(error), fix)
-    return Finding("ok", "Grading", "bubblewrap makes a sandbox")
+        return DoctorFinding("problem", "Grading", str(error), fix)
+    return DoctorFinding("ok", "Grading", "bubblewrap makes a sandbox")
 
 
 def _first_closed(files: Sequence[Path], whose_bits: int) -> str:
@@ -252,7 +255,7 @@ def machine_threads(root: Path = Path("/")) -> float:
     return min(limits)
 
 
-def about_capacity(learners: int, has: Resources, gpu: GpuRanks) -> Iterator[Finding]:
+def about_capacity(learners: int, has: Resources, gpu: GpuRanks) -> Iterator[DoctorFinding]:
     groups = _KEPT_GROUPS * gpu.holders
     yield _about_memory(learners, has.memory, groups * gpu.footprint.memory)
     yield _about_cores(learners, has.cores)
@@ -262,7 +265,7 @@ def about_capacity(learners: int, has: Resources, gpu: GpuRanks) -> Iterator[Fin
     for folder, free in has.disks.items():
         fix = "Make room there, or point HOME or TMPDIR at another disk."
         if free is None:
-            yield Finding("problem", "Disk", f"nothing can be written in {folder}", fix)
+            yield DoctorFinding("problem", "Disk", f"nothing can be written in {folder}", fix)
         else:
             yield _about_space("Disk", f"{folder} has ", free, learners * _DISK_EACH, fix)
     threads = _HEADROOM * (MEASURED.threads + gpu.footprint.threads)
@@ -275,7 +278,7 @@ def about_capacity(learners: int, has: Resources, gpu: GpuRanks) -> Iterator[Fin
     yield _about_limit("Open files", "for each process", has.open_files, files, fix.format("nofile"))
 
 
-def _about_memory(learners: int, available: int, for_gpu_ranks: int) -> Finding:
+def _about_memory(learners: int, available: int, for_gpu_ranks: int) -> DoctorFinding:
     needed = learners * MEASURED.memory + for_gpu_ranks
     parts = f"{learners} × {_size(MEASURED.memory)} as measured on gloo"
     parts += f", and {_size(for_gpu_ranks)} for this node's GPU ranks" * bool(for_gpu_ranks)
@@ -283,29 +286,29 @@ def _about_memory(learners: int, available: int, for_gpu_ranks: int) -> Finding:
     if available < needed:
         room = max(0, available - for_gpu_ranks) // MEASURED.memory
         fix = f"There is room for {room}. Have learners work in pairs, or some on their own laptops."
-        return Finding("problem", "Memory", text, fix)
+        return DoctorFinding("problem", "Memory", text, fix)
     if available < _HEADROOM * needed:
-        return Finding("warning", "Memory", text, "Little is spare. Have everyone shut each lab's kernel down.")
-    return Finding("ok", "Memory", text)
+        return DoctorFinding("warning", "Memory", text, "Little is spare. Have everyone shut each lab's kernel down.")
+    return DoctorFinding("ok", "Memory", text)
 
 
-def _about_cores(learners: int, cores: int) -> Finding:
+def _about_cores(learners: int, cores: int) -> DoctorFinding:
     seconds = learners * LAB_CPU_SECONDS / cores
     text = f"{cores}; if everyone runs a whole lab at once, it takes at least {seconds:.0f} s (model)"
     if seconds <= _TOLERABLE_SECONDS:
-        return Finding("ok", "Cores", text)
+        return DoctorFinding("ok", "Cores", text)
     fix = "Checks will be slow, and timings noisy. Have learners work in pairs, or ask for more cores."
-    return Finding("problem" if seconds > _INTOLERABLE_SECONDS else "warning", "Cores", text, fix)
+    return DoctorFinding("problem" if seconds > _INTOLERABLE_SECONDS else "warning", "Cores", text, fix)
 
 
-def _about_space(topic: str, opening: str, free: int, needed: int, fix: str) -> Finding:
+def _about_space(topic: str, opening: str, free: int, needed: int, fix: str) -> DoctorFinding:
     text = f"{opening}{_size(free)} free; {_size(needed)} needed"
-    return Finding("problem", topic, text, fix) if free < needed else Finding("ok", topic, text)
+    return DoctorFinding("problem", topic, text, fix) if free < needed else DoctorFinding("ok", topic, text)
 
 
-def _about_limit(topic: str, what: str, limit: float, needed: int, fix: str) -> Finding:
+def _about_limit(topic: str, what: str, limit: float, needed: int, fix: str) -> DoctorFinding:
     text = f"{'unlimited' if limit == math.inf else f'{limit:,}'} {what}; {needed:,} needed"
-    return Finding("problem", topic, text, fix) if limit < needed else Finding("ok", topic, text)
+    return DoctorFinding("problem", topic, text, fix) if limit < needed else DoctorFinding("ok", topic, text)
 
 
 def _free_space(folder: Path) -> int | None:
@@ -326,29 +329,31 @@ def _size(count: int) -> str:
     return format_size(count, binary=True)
 
 
-def about_results(rehearsal: Rehearsal, topic: str) -> Finding:
+def about_results(rehearsal: Rehearsal, topic: str) -> DoctorFinding:
     turns = rehearsal.turns
     if failed := [turn for turn in turns if turn.error]:
         text = f"{len(failed)} of {len(turns)} failed. Seat {failed[0].seat.number}: {failed[0].error}"
         fix = "Stop other jobs, and run `coursekit doctor --deep`. If that passes, try fewer learners."
-        return Finding("problem", topic, text, fix)
+        return DoctorFinding("problem", topic, text, fix)
     if 0 < len(rehearsal.on_gpu) < len(turns):
         text = f"{len(turns) - len(rehearsal.on_gpu)} of {len(turns)} fell back to the CPU"
-        return Finding("problem", topic, text, "Run it again with COURSEKIT_BACKEND=nccl, to see why.")
+        return DoctorFinding("problem", topic, text, "Run it again with COURSEKIT_BACKEND=nccl, to see why.")
     labels = "; ".join(dict.fromkeys(turn.label for turn in turns))
     who, seconds = f"all {len(turns)} at once got " * (len(turns) > 1), max(turn.ended for turn in turns)
-    return Finding("ok", topic, f"{who}the right sums within {seconds:.0f} s ({labels})")
+    return DoctorFinding("ok", topic, f"{who}the right sums within {seconds:.0f} s ({labels})")
 
 
-def about_turns(turns: Sequence[Turn]) -> Finding:
+def about_turns(turns: Sequence[Turn]) -> DoctorFinding:
     for one, other in combinations(turns, 2):
         if one.seat.gpus == other.seat.gpus and one.began < other.ended and other.began < one.ended:
             text = f"seats {one.seat.number} and {other.seat.number} of one queue ran at once"
-            return Finding("problem", "Turns", text, "Unset COURSEKIT_TURNS. See the manual's page on shared nodes.")
-    return Finding("ok", "Turns", "no two seats of one queue ran at once")
+            return DoctorFinding(
+                "problem", "Turns", text, "Unset COURSEKIT_TURNS. See the manual's page on shared nodes."
+            )
+    return DoctorFinding("ok", "Turns", "no two seats of one queue ran at once")
 
 
-def about_queue(turns: Sequence[Turn]) -> Finding:
+def about_queue(turns: Sequence[Turn]) -> DoctorFinding:
     queues = {turn.seat.gpus: [each for each in turns if each.seat.gpus == turn.seat.gpus] for turn in turns}
     seconds = max(map(_once_round, queues.values()))
     minutes = LAB_RUNS * seconds / 60
@@ -357,17 +362,17 @@ def about_queue(turns: Sequence[Turn]) -> Finding:
         f"if everyone waited that long for each of a lab's {LAB_RUNS} runs, it would cost {minutes:.0f} min (model)"
     )
     if minutes <= _TOLERABLE_MINUTES:
-        return Finding("ok", "Queue", text)
+        return DoctorFinding("ok", "Queue", text)
     fix = "Make more queues with a smaller --gpus, or have learners work in pairs."
-    return Finding("problem" if minutes > _INTOLERABLE_MINUTES else "warning", "Queue", text, fix)
+    return DoctorFinding("problem" if minutes > _INTOLERABLE_MINUTES else "warning", "Queue", text, fix)
 
 
-def about_gpu_memory(turns: Sequence[Turn]) -> Finding:
+def about_gpu_memory(turns: Sequence[Turn]) -> DoctorFinding:
     free = min(turn.free_gpu_memory or 0 for turn in turns)
     if free < _LEAST_GPU_MEMORY:
         text = f"a seat found only {format_size(free, binary=True)} free"
-        return Finding("problem", "GPU memory", text, "Stop the other jobs that nvidia-smi lists.")
-    return Finding("ok", "GPU memory", f"each seat found at least {format_size(free, binary=True)} free")
+        return DoctorFinding("problem", "GPU memory", text, "Stop the other jobs that nvidia-smi lists.")
+    return DoctorFinding("ok", "GPU memory", f"each seat found at least {format_size(free, binary=True)} free")
 
 
 def _once_round(queue: Sequence[Turn]) -> float:

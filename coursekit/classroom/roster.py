@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from coursekit.errors import InputError
-from coursekit.spreadsheets import MAX_COLUMNS, MAX_FILE_SIZE, Row, Table, column_name, parse_table
+from coursekit.spreadsheets import MAX_COLUMNS, MAX_FILE_SIZE, Row, Sheet, column_name, parse_table
 from coursekit.textfiles import display_name, printable, read_text
 
 MOST_STUDENTS = 5_000
@@ -109,7 +109,7 @@ def words(text: str) -> list[str]:
     return re.findall(r"[^\W_]+", "".join(letters))
 
 
-def _columns(table: Table) -> dict[str, str]:
+def _columns(table: Sheet) -> dict[str, str]:
     """One for each field: were its gaps filled from another, two systems' numbers would be mixed."""
     filled = {heading for row in table.rows for heading, cell in row.cells.items() if cell}
     first_cells = {column_name(row.cells[table.columns[0]]) for row in table.rows[:3]}

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from coursekit.spreadsheets import Table
+    from coursekit.spreadsheets import Sheet
 
 _MOST_NOTES = 10
 
@@ -31,7 +31,7 @@ def predict(
         print(report, file=sys.stderr)
 
 
-def holds_training_runs(table: "Table") -> bool:
+def holds_training_runs(table: "Sheet") -> bool:
     if any(row.text("collective", "") for row in table.rows):
         return False
     from coursekit.training.runs import VOCABULARY
@@ -43,7 +43,7 @@ def _unused(headings: list[str]) -> list[str]:
     return [f"Passed through, and not used in the prediction: {', '.join(headings)}."] if headings else []
 
 
-def _collectives(table: "Table") -> tuple[str, str]:
+def _collectives(table: "Sheet") -> tuple[str, str]:
     from coursekit.collectives.nccl.cases import VOCABULARY, accuracy, accuracy_report, predict_cases, read_measurements
     from coursekit.collectives.nccl.constants import current_fit
 
@@ -57,7 +57,7 @@ def _collectives(table: "Table") -> tuple[str, str]:
     return table.to_csv({"predicted_us": [f"{1e6 * time:.2f}" for time in times]}), "\n\n".join(notes)
 
 
-def _training_runs(table: "Table") -> tuple[str, str]:
+def _training_runs(table: "Sheet") -> tuple[str, str]:
     import numpy as np
 
     from coursekit.collectives.columns import error_summary, measured_column, site_column

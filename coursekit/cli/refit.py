@@ -14,7 +14,7 @@ from coursekit.saving import draft_of
 from coursekit.textfiles import display_name, show
 
 if TYPE_CHECKING:
-    from coursekit.spreadsheets import Table
+    from coursekit.spreadsheets import Sheet
 
 
 def refit(
@@ -50,14 +50,14 @@ def refit(
     for path in filter(None, [out, constants.PACKAGED if install else None]):
         _write(path, lambda path: path.write_text(fit.to_json(), encoding="utf-8"))
     if plot:
-        from coursekit.figures.accuracy import plot_accuracy
+        from coursekit.figures.sweeps import plot_accuracy
 
         _write(plot, lambda path: plot_accuracy(fit).savefig(path, dpi=130))
     if table and not (out or install):
         print("Nothing was saved. To keep this fit, add --out FILE.json or --install.", file=sys.stderr)
 
 
-def _refit_training(runs: "Table", install: bool, *, other_outputs: bool) -> None:
+def _refit_training(runs: "Sheet", install: bool, *, other_outputs: bool) -> None:
     from coursekit.training.runs import refit
 
     if other_outputs:

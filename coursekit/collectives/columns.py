@@ -15,7 +15,7 @@ from coursekit import specs
 from coursekit.errors import YES_OR_NO, InputError, folded, whole_number
 from coursekit.quantities import Floats
 from coursekit.specs.hardware import changed
-from coursekit.spreadsheets import Row, Table
+from coursekit.spreadsheets import Row, Sheet
 from coursekit.units import parse_rate, parse_size
 
 # Each column, with its other names.
@@ -65,7 +65,7 @@ class Vocabulary:
         bare = re.sub(r"^(number_of|num|n)_?|_(size|degree)$", "", heading)
         return known.get(folded(heading)) or known.get(folded(bare))
 
-    def rows(self, table: Table) -> Iterator[Row]:
+    def rows(self, table: Sheet) -> Iterator[Row]:
         """Each row with its cells under the columns' own names."""
         meanings = {heading: self.meaning(heading) for heading in table.columns}
         absent = [column for column in {**HARDWARE, **self.names} if column not in meanings.values()]
@@ -89,7 +89,7 @@ class Vocabulary:
                     raise row.error(f"{first} and {heading} both give {column}, and they differ. Keep one.")
             yield replace(row, cells=cells)
 
-    def unused(self, table: Table) -> list[str]:
+    def unused(self, table: Sheet) -> list[str]:
         """Headings that are neither used nor plainly a label or a measurement."""
         others = (each for each in table.columns if not self.meaning(each))
         return [each for each in others if self._names_a_setting(each) or not _has_word(each, _RECORD_WORDS)]
@@ -166,11 +166,11 @@ def size_in(row: Row, column: str) -> float:
     return with_unit(row, column, parse_size) if row.text(column)[-1].isalpha() else row.whole(column)
 
 
-def measured_column(table: Table, column: str) -> Floats:
+def measured_column(table: Sheet, column: str) -> Floats:
     return np.array([_time(row, column) for row in table.rows])
 
 
-def site_column(table: Table) -> NDArray[np.str_]:
+def site_column(table: Sheet) -> NDArray[np.str_]:
     return np.array([row.text("site", "")[:200].casefold() for row in table.rows])
 
 

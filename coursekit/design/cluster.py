@@ -25,7 +25,7 @@ from coursekit.fabric.checks import Quantity, number, rate
 from coursekit.fabric.fat_trees import MAX_PLANES, TreeShape
 from coursekit.provenance import Origin
 from coursekit.specs.lookup import ModelLike, SystemLike
-from coursekit.spreadsheets import Row, Table
+from coursekit.spreadsheets import Row, Sheet
 from coursekit.textfiles import printable
 from coursekit.training.job import MOST_GPUS
 from coursekit.training.planner import fastest
@@ -360,7 +360,7 @@ def as_csv(design: Design) -> str:
         values = asdict(line) | {"cost": line.cost, "power_w": line.power, "version": VERSION}
         cells = {name: value if isinstance(value, str) else f"{value:.15g}" for name, value in values.items()}
         rows.append(Row("", 0, cells))
-    return Table("", tuple(rows[0].cells), tuple(rows)).to_csv({})
+    return Sheet("", tuple(rows[0].cells), tuple(rows)).to_csv({})
 
 
 def _network(design: Design) -> Iterator[str]:

@@ -7,7 +7,7 @@ from numbers import Real
 
 from coursekit.design import amounts
 from coursekit.errors import InputError, choose
-from coursekit.spreadsheets import Row, Table, column_name, parse_table
+from coursekit.spreadsheets import Row, Sheet, column_name, parse_table
 from coursekit.textfiles import FilePath, display_name, printable, read_text
 from coursekit.units import GB
 
@@ -107,7 +107,7 @@ def read_prices(path: FilePath) -> Prices:
     return Prices(figures["price"], figures["watts"], notes, currency)
 
 
-def _column(table: Table, kind: str, headings: dict[str, str]) -> tuple[str, amounts.Unit] | None:
+def _column(table: Sheet, kind: str, headings: dict[str, str]) -> tuple[str, amounts.Unit] | None:
     """The one column that gives the figure for a single item, and the unit in its heading or in a title."""
 
     def has(column: str, words: str) -> bool:

@@ -11,10 +11,10 @@ import numpy as np
 
 from coursekit import collectives, fabric, runtime
 from coursekit.exercises.exercise import Answer, Mistake, Unsolved, Verdict, missing_wait
-from coursekit.runtime import reports
-from coursekit.runtime.emulation.venues import MOST_EMULATED_RANKS
-from coursekit.runtime.frames import is_library
-from coursekit.runtime.nccl_advice import UNKNOWN
+from coursekit.runtime import failures
+from coursekit.runtime.backend import MOST_EMULATED_RANKS
+from coursekit.runtime.errors import is_library
+from coursekit.runtime.failures import UNKNOWN
 
 # Seconds. A right answer takes well under one, but a busy machine or NCCL's first call may take many.
 DEADLINE = 30
@@ -124,7 +124,7 @@ def _run(harness: Answer, args: tuple[Any, ...], emulate: fabric.Topology | None
         if error.error_type == Mistake.__name__:
             name, _, feedback = error.error_message.partition(": ")
             raise Mistake(name, f"On rank {error.rank:d}: {feedback}") from None
-        if isinstance(error, runtime.MachineError) or reports.is_not_own_failure(error.error_message):
+        if isinstance(error, runtime.MachineError) or failures.is_not_own_failure(error.error_message):
             raise
         raise _named(error.error_type, error.error_message, str(error)) from None
     if any(isinstance(outcome, str) and outcome == _UNSOLVED for outcome in outcomes):
@@ -149,7 +149,7 @@ def _guarded(rank: int, harness: Answer, *args: Any) -> Any:
         return _UNSOLVED
     except Mistake as mistake:
         # NCCL's failures, and other ranks', come out of the learner's own calls.
-        if mistake.__context__ and reports.is_not_own_failure(str(mistake.__context__)):
+        if mistake.__context__ and failures.is_not_own_failure(str(mistake.__context__)):
             raise mistake.__context__ from None
         raise
 

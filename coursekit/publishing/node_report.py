@@ -14,7 +14,7 @@ from textwrap import shorten
 from coursekit import __version__
 from coursekit.publishing.execution import LabRun, child_environment, run_solutions
 from coursekit.runtime import hardware
-from coursekit.runtime.experiments import SKIPPED
+from coursekit.runtime.errors import SKIPPED
 from coursekit.units import format_size
 
 TESTS = ("tests/runtime", "tests/exercises/test_checks.py")

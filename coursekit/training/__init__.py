@@ -11,9 +11,8 @@ from coursekit.training.data_parallel import (
 )
 from coursekit.training.job import Job, Layout
 from coursekit.training.measured import Explanation, explain, reported_runs
+from coursekit.training.overlap import StepTimeline, layer_timeline, timeline
 from coursekit.training.planner import NoLayout, Plan, Scaling, least_bandwidth, plan, scaling
-from coursekit.training.simulation import layer_timeline, timeline
-from coursekit.training.spans import StepTimeline
 from coursekit.training.steps import Step, step, traffic
 
 __all__ = [

@@ -1,6 +1,6 @@
 """From a layout to the seconds that each block of the model computes and communicates (chapter 12).
 
-A GPU's time is arithmetic at the rate that it sustains, plus its traffic to and from memory. simulation.py plays
+A GPU's time is arithmetic at the rate that it sustains, plus its traffic to and from memory. overlap.py plays
 the blocks one by one, and critical_path.py adds them up.
 """
 

@@ -1,6 +1,6 @@
 """A step's time in closed form, for many layouts at once: the longest chain of passes (chapter 12).
 
-It is what simulation.py finds by playing the step, using the fact that the layers are alike.
+It is what overlap.py finds by playing the step, using the fact that the layers are alike.
 """
 
 from dataclasses import dataclass
@@ -11,9 +11,8 @@ import numpy as np
 from coursekit.quantities import Floats, Numbers
 from coursekit.training.batch import Batch, one_row
 from coursekit.training.costs import Block, Costs, StepConstants, bucket_count, costs
+from coursekit.training.overlap import Sharding, Streams, chunk_of
 from coursekit.training.pipeline import Pass, Share, Split, chunks_in_flight
-from coursekit.training.simulation import chunk_of
-from coursekit.training.streams import Gpu, Sharding
 
 # Of the four kinds of chunk, the last hands nothing forward and the first nothing backward.
 _SENDS_FORWARD, _SENDS_BACKWARD = np.array([[1], [1], [1], [0]]), np.array([[0], [1], [1], [1]])
@@ -147,7 +146,7 @@ def _played(batch: Batch, cost: Costs, kinds: Share, row: int) -> Numbers:
     for kind in range(len(kinds.layers)):
         chunk = chunk_of(Share(kinds.embedding[kind, row], kinds.layers[kind, row], kinds.head[kind, row]), cost)
         for index, (backward, last) in enumerate([(False, False), (True, False), (True, True)]):
-            gpu = Gpu(0, sharding)
+            gpu = Streams(0, sharding)
             gpu.play(Pass(backward, 0, 0), chunk, last=last)
             times[index, kind] = gpu.now
     return times

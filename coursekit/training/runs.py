@@ -17,7 +17,7 @@ from coursekit.fabric.placement import spread
 from coursekit.quantities import Floats
 from coursekit.saving import write_whole
 from coursekit.specs.model_config import looks_like_a_config
-from coursekit.spreadsheets import Row, Table
+from coursekit.spreadsheets import Row, Sheet
 from coursekit.textfiles import printable
 from coursekit.training.batch import Batch
 from coursekit.training.costs import CONSTANTS_FILE, StepConstants, stored
@@ -87,7 +87,7 @@ class Cases:
     Where a row leaves a setting open, it stands for every choice that fits in memory and takes the fastest.
     """
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Sheet) -> None:
         if len(table.rows) > MOST_ROWS:
             raise InputError(f"{table.file}: more than the limit of {MOST_ROWS:,} training runs.")
         self._count = len(table.rows)
@@ -275,7 +275,7 @@ class Refit:
         return "\n".join(lines)
 
 
-def refit(table: Table) -> Refit:
+def refit(table: Sheet) -> Refit:
     """Fit to a table of runs that has a `step_s` column. Every `site` weighs the same, however many runs it has.
 
     A run whose `held_out` is 1 is only scored.

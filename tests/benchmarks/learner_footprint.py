@@ -24,7 +24,7 @@ COUNT_RUNS = """
 from coursekit.runtime.pool import Pool
 real_runs, uncounted = [], Pool.call
 def counted(self, plan, *args, **options):
-    if options.get("referee") is None:
+    if options.get("coordinator") is None:
         real_runs.append(get_ipython().execution_count)
     return uncounted(self, plan, *args, **options)
 Pool.call = counted

@@ -16,7 +16,7 @@ from coursekit.classroom.lab_notes import lab_numbers
 from coursekit.classroom.preflight import GpuRanks, Resources
 from coursekit.classroom.seats import MEASURED, Footprint, Rehearsal, Seat, Turn
 from coursekit.publishing.files import DECK
-from coursekit.runtime.doctor.findings import Finding
+from coursekit.runtime.doctor import DoctorFinding
 from coursekit.units import GiB, MiB
 
 NODE = Resources(512 * GiB, 64, 64 * GiB, {"/home": 100 * GiB}, math.inf, 10**6, 1024)
@@ -63,7 +63,7 @@ def rehearsed(monkeypatch):
 
     monkeypatch.setattr(preflight, "rehearse", rehearse)
     monkeypatch.setattr(preflight, "_examine_ranks", list)
-    monkeypatch.setattr(preflight, "about_jupyterlab", lambda: Finding("ok", "JupyterLab", "not tried"))
+    monkeypatch.setattr(preflight, "about_jupyterlab", lambda: DoctorFinding("ok", "JupyterLab", "not tried"))
     return sizes
 
 

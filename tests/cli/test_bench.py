@@ -13,9 +13,8 @@ from hypothesis import strategies as st
 from coursekit import cli, collectives, readers
 from coursekit.errors import InputError
 from coursekit.provenance import Origin
-from coursekit.runtime.benchmark import results, session
-from coursekit.runtime.benchmark.cases import Half, Row
-from coursekit.runtime.benchmark.request import parse_request
+from coursekit.runtime.benchmark import session
+from coursekit.runtime.benchmark.cases import BenchRow, HalfRow, parse_request
 
 QUICK = ["-n", "2", "-w", "1"]
 
@@ -43,7 +42,9 @@ def rows(table):
 
 
 def test_the_table_has_nccl_tests_columns_and_arithmetic(bench, monkeypatch):
-    monkeypatch.setattr(session, "measure_row", lambda rank, case, *_: Row(case, Half(1e-4, 0), Half(2e-4, 0)))
+    monkeypatch.setattr(
+        session, "measure_row", lambda rank, case, *_: BenchRow(case, HalfRow(1e-4, 0), HalfRow(2e-4, 0))
+    )
     status, table, progress = bench("all_reduce", "--ranks", "3", "-b", "1M", "-e", "4m", "-f", "4")
     assert status == 0
     assert [" ".join(row) for row in rows(table)] == [
@@ -108,10 +109,10 @@ def test_wrong_values_fail_the_run(bench, monkeypatch):
 
         import torch.distributed as dist
 
-        from coursekit.runtime.benchmark import measuring, operations
+        from coursekit.runtime.benchmark import operations, timing
 
         with mock.patch.object(operations, "_reduce_op", lambda case: dist.ReduceOp.MIN):
-            return measuring.measure_row(rank, *args)
+            return timing.measure_row(rank, *args)
 
     monkeypatch.setattr(session, "measure_row", with_the_wrong_reduction)
     status, table, errors = bench("all_reduce", "--ranks", "2", "-b", "1K", "-e", "1K", *QUICK)
@@ -122,7 +123,7 @@ def test_wrong_values_fail_the_run(bench, monkeypatch):
 
 def test_a_dead_rank_keeps_the_finished_rows(bench, monkeypatch):
     def dies_at_the_second_size(rank, case, *_):
-        return os._exit(9) if case.size > 8 else Row(case, Half(1, 0), Half(1, 0))
+        return os._exit(9) if case.size > 8 else BenchRow(case, HalfRow(1, 0), HalfRow(1, 0))
 
     monkeypatch.setattr(session, "measure_row", dies_at_the_second_size)
     Path("out.json").write_text("earlier results")
@@ -139,7 +140,7 @@ def test_only_a_copy_that_this_run_made_of_earlier_sweeps_is_removed(tmp_path):
     path, sweeps = tmp_path / "out.json", b'"coursekit-sweeps"'
     path.write_text("a baseline")
     for content, complete in [(sweeps + b"1", True), (sweeps + b"2", False), (sweeps + b"3", False), (sweeps, True)]:
-        results.ResultFile(path, sweeps).save_last(content, complete=complete)
+        session.ResultFile(path, sweeps).save_last(content, complete=complete)
     held = {file.suffix: file.read_bytes()[-1:] for file in tmp_path.iterdir()}
     assert held == {".json": b'"', ".earlier": b"e", ".earlier2": b"1", ".earlier3": b"2"}
 
@@ -151,8 +152,8 @@ def test_a_full_disk_leaves_the_earlier_file(bench, monkeypatch, room):
             raise InputError("out.json: cannot write it: No space left on device.")
         path.write_bytes(content)
 
-    monkeypatch.setattr(session, "measure_row", lambda rank, case, *_: Row(case, Half(1, 0), Half(1, 0)))
-    monkeypatch.setattr(results, "write_whole", write)
+    monkeypatch.setattr(session, "measure_row", lambda rank, case, *_: BenchRow(case, HalfRow(1, 0), HalfRow(1, 0)))
+    monkeypatch.setattr(session, "write_whole", write)
     Path("out.json").write_text("earlier results")
     status, _, errors = bench("--ranks", "1", "-e", "32", "--json", "out.json")
     assert (status, "No space left" in errors) == (1, True)
@@ -206,9 +207,30 @@ def test_sizes_run_from_first_to_last(first, extra, factor):
     assert sizes[-1] <= first + extra < max(1, sizes[-1] * factor)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
-def test_an_interrupt_keeps_the_finished_rows(number):
+def test_rows_are_saved_as_they_come_and_outlast_an_interrupt(number, bench, monkeypatch):
+    def saved():
+        (sweep,) = readers.read_sweeps("out.json")
+        return sweep.complete, sweep.sizes.tolist()
+
+    def starting(console, case, row, total):
+        if row == 3:
+            assert saved() == (False, [8, 16])  # all that a sudden death would leave
+            signal.raise_signal(number)
+
+    monkeypatch.setattr(session.Console, "starting", starting)
+    previous = signal.signal(number, lambda *_: pytest.fail("bench did not handle the signal"))
+    try:
+        status, _, errors = bench("--ranks", "1", "-e", "64", *QUICK, "--json", "out.json")
+    finally:
+        signal.signal(number, previous)
+    assert (status, saved()) == (130, (False, [8, 16]))
+    assert "interrupted after 2 of 4 rows" in errors
+
+
+@pytest.mark.slow
+def test_a_terminated_command_keeps_its_rows_and_leaves_no_process():
+    number = signal.SIGTERM
     command = [sys.executable, "-m", "coursekit", "bench", "-b", "1K", "-e", "8M", "-i", "1K", "--json", "out.json"]
     with subprocess.Popen(
         command,
@@ -230,13 +252,12 @@ def test_an_interrupt_keeps_the_finished_rows(number):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("end", [lambda process: process.stdout.close(), subprocess.Popen.kill], ids=["pipe", "kill"])
-def test_rows_outlast_a_closed_pipe_and_a_sudden_death(end):
+def test_rows_outlast_a_closed_pipe():
     command = [sys.executable, "-m", "coursekit", "bench", "-g", "1", "-e", "8M", "-i", "1K", "--json", "out.json"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
         next(line for line in process.stdout if "float" in line)
-        end(process)
-        assert process.wait(timeout=120) in (1, -signal.SIGKILL)
+        process.stdout.close()
+        assert process.wait(timeout=120) == 1
     (sweep,) = readers.read_sweeps("out.json")
     assert (sweep.complete, sweep.sizes[0]) == (False, 8)
 

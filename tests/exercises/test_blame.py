@@ -12,7 +12,7 @@ from stand_ins import FULL_SHM, is_nccl_rank, nccl_fails, standing_in
 
 from coursekit import exercises, runtime
 from coursekit.exercises import harness
-from coursekit.runtime.launcher import Launcher
+from coursekit.runtime.forkserver import Launcher
 
 
 def out_of_memory():

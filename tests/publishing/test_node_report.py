@@ -16,7 +16,7 @@ START = """from types import SimpleNamespace
 runtime = SimpleNamespace(machine=lambda: "NCCL, shared GPU: 2 ranks, buffers up to 64 MiB")
 machine = runtime.machine()
 machine"""
-SKIP = """from coursekit.runtime.experiments import say_skipped
+SKIP = """from coursekit.runtime.errors import say_skipped
 say_skipped('it needs ' + 'many ' * 30 + 'ranks.')"""
 
 

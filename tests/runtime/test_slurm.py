@@ -14,7 +14,7 @@ import torch.distributed as dist
 from slurm_cluster import two_node_slurm
 
 from coursekit import fabric, runtime
-from coursekit.runtime.doctor.examination import examine
+from coursekit.runtime.doctor import examine
 
 pytestmark = [pytest.mark.slurm, pytest.mark.root, pytest.mark.slow]
 TWO_NODES = "--nodes=2 --gpus-per-node=2"
@@ -107,7 +107,7 @@ def is_killed(rank):
     ("step", "timeout", "kind", "text"),
     [
         (raises, 120, runtime.RankError, r"rank 1 raised KeyError(.|\n)*--> +\d+ +return \{\}"),
-        (deadlocks, 3, runtime.RanksStuck, r"Ranks 0 and 1 had got to(.|\n)*--> +\d+ +dist.recv"),
+        (deadlocks, 2, runtime.RanksStuck, r"Ranks 0 and 1 had got to(.|\n)*--> +\d+ +dist.recv"),
         (is_killed, 120, runtime.RunError, "rank 1 was killed by SIGKILL"),
     ],
     ids=["exception", "deadlock", "killed"],

@@ -12,8 +12,7 @@ from coursekit import collectives, specs, training
 from coursekit.errors import InputError
 from coursekit.training import Job, Layout
 from coursekit.training.costs import Block, Piece, Sync
-from coursekit.training.simulation import play
-from coursekit.training.streams import Chunk, Sharding
+from coursekit.training.overlap import Chunk, Sharding, play
 
 SMALL = Job(replace(specs.llm("llama3-8b"), layers=8), "h100-sxm", global_batch=32, seq_len=2048)
 

@@ -14,7 +14,7 @@ from coursekit.collectives.nccl.model import checked_size, least_time, modelled_
 from coursekit.errors import InputError, choose
 from coursekit.fabric.placement import PLACEMENTS, Placement, on_nodes, spread
 from coursekit.quantities import Floats
-from coursekit.spreadsheets import Row, Table
+from coursekit.spreadsheets import Row, Sheet
 from coursekit.textfiles import printable
 from coursekit.units import MiB
 
@@ -53,7 +53,7 @@ class Case:
     protocol: str | None = None
 
 
-def read_cases(table: Table) -> list[Case]:
+def read_cases(table: Sheet) -> list[Case]:
     """A case for each row, or an error that names the first bad one."""
     jobs: dict[tuple[str, ...], tuple[specs.System, int, int]] = {}
     cases = []
@@ -143,7 +143,7 @@ class Measurements:
         return np.asarray(np.isfinite(self.times) & [case.nodes * case.gpus_per_node > 1 for case in self.cases])
 
 
-def read_measurements(table: Table) -> Measurements:
+def read_measurements(table: Sheet) -> Measurements:
     return Measurements(
         cases=read_cases(table),
         times=columns.measured_column(table, "time_us") / 1e6,

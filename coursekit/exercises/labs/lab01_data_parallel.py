@@ -16,7 +16,7 @@ from coursekit.exercises.harness import call, rank_runs
 from coursekit.exercises.inputs import seeded
 from coursekit.exercises.outputs import name_the_mistake
 from coursekit.quantities import Floats
-from coursekit.runtime.selection import MOST_RANKS
+from coursekit.runtime.backend import MOST_RANKS
 
 
 def _job(generator: Random) -> Case:

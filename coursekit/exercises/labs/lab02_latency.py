@@ -16,7 +16,7 @@ from coursekit.exercises.formulas import Slip, formula_check, scaled
 from coursekit.exercises.harness import call, rank_runs
 from coursekit.exercises.outputs import close, name_the_mistake, number, pair, require
 from coursekit.quantities import Floats
-from coursekit.runtime.selection import MOST_RANKS
+from coursekit.runtime.backend import MOST_RANKS
 from coursekit.units import GB, MB, GiB, MiB, format_rate, format_time
 
 

@@ -17,7 +17,7 @@ from coursekit.exercises.formulas import Slip, fixed, formula_check, scaled
 from coursekit.exercises.harness import call, quick_node, rank_runs
 from coursekit.exercises.inputs import changes_both_axes, grid_runs, grid_with, of_each_rank, own_tensor
 from coursekit.exercises.outputs import integers, name_the_mistake, number, require, values_of, wrong_type
-from coursekit.runtime.selection import MOST_RANKS
+from coursekit.runtime.backend import MOST_RANKS
 from coursekit.units import GB
 
 

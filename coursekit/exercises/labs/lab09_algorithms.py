@@ -17,7 +17,7 @@ from coursekit.exercises.harness import call, quick_node, rank_runs
 from coursekit.exercises.inputs import ELEMENT_BYTES, of_each_rank, whole_numbers
 from coursekit.exercises.outputs import values_of
 from coursekit.quantities import Floats
-from coursekit.runtime.selection import MOST_RANKS
+from coursekit.runtime.backend import MOST_RANKS
 
 
 def _cluster(generator: Random) -> Case:
