@@ -150,7 +150,7 @@ def as_html(printout: Printout, *, show_ids: bool) -> str:
         '<div class="coursekit-table tex2jax_ignore mathjax_ignore" style="max-width:100%;min-width:0;margin:.3em 0">'
         f'<div style="font-weight:bold">{_escape(printout.title)}</div>{caption}'
         f'<div style="overflow-x:auto" tabindex="0" role="region" aria-label="{_escape(printout.title)}">'
-        '<table style="border-collapse:collapse;table-printout:auto;width:auto;margin:.4em 0;font-size:.9em;'
+        '<table style="border-collapse:collapse;table-layout:auto;width:auto;margin:.4em 0;font-size:.9em;'
         'color:inherit;background:transparent;font-variant-numeric:tabular-nums">'
         f'<thead><tr style="background:rgba(128,128,128,.12)">{head}</tr></thead><tbody>{body}</tbody></table></div>'
         f'<div style="{_SMALL};overflow-wrap:anywhere">{notes}{sources}</div></div>'
