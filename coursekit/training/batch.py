@@ -20,6 +20,7 @@ from coursekit.training.job import ORDERED_AXES, ORDERS, RECOMPUTE, SCHEDULES, J
 CHOICES = {"recompute": RECOMPUTE, "schedule": SCHEDULES, "order": ORDERS}
 VALUE_BYTES = 2  # weights, gradients and activations are 16-bit
 _ROWS_AT_ONCE = 16384
+_DEFAULTS = vars(Layout())
 T = TypeVar("T")
 # Megatron-LM's default, in weights: buckets grow with the ring, so that latency never rules it.
 _LEAST_BUCKET, _BUCKET_PER_RANK = 40e6, 1e6
@@ -107,7 +108,7 @@ class Batch:
     def layout(self, row: int) -> Layout:
         """One row, as a `Layout` again."""
         settings: dict[str, Any] = {}
-        for name, default in vars(Layout()).items():
+        for name, default in _DEFAULTS.items():
             value = getattr(self, name)[row]
             if name == "bucket_size":
                 settings[name] = float(value) or None
@@ -192,7 +193,7 @@ def one_row(thing: T, row: int) -> T:
 def distinct(*columns: Numbers) -> tuple[Ints, Ints]:
     """The first row that has each combination of values, and for every row, the number of its combination."""
     codes = np.zeros(len(columns[0]), dtype=np.int64)
-    for column in columns:
+    for column in (each for each in columns if each.min() < each.max()):
         values, code = np.unique(column, return_inverse=True)
         codes = codes * len(values) + code
         if codes.max() >= 2**31:  # number them afresh, before they overflow
