@@ -52,7 +52,7 @@ def compare_with_torch(rank, seed):
     return compared, different
 
 
-@pytest.mark.parametrize("ranks", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4, 6))])
+@pytest.mark.parametrize("ranks", [3, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 4, 5, 8))])
 def test_results_equal_torchs(ranks):
     machine = runtime.machine()
     ranks = min(ranks, machine.pick(cpu=ranks, gpu=machine.ranks))
