@@ -4,8 +4,7 @@ USE ?=
 
 BIN := .venv/bin
 PUBLISH := $(BIN)/python -m coursekit.publishing
-# Three workers keep two cores busy, since emulated ranks and tests of timeouts mostly wait.
-PYTEST := $(BIN)/pytest -q -n 3 --dist loadfile --no-loadscope-reorder
+PYTEST := $(BIN)/pytest -q -n 2 --dist loadfile --no-loadscope-reorder
 GPU_PYTHON := $(or $(USE),$(BIN)/python)
 
 .PHONY: course setup book pdf notebooks lint check test gpu-test benchmarks
